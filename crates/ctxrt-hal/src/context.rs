@@ -1,0 +1,261 @@
+//! A native context: everything that a back end does.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::{Command, Error, FaultLatch, KernelId, KernelInfo, Launch, ModuleId, ModuleInfo, Result};
+
+/// A native stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId(pub u64);
+
+/// A slot for one [`Command::Timestamp`] at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TimerId(pub u64);
+
+/// An executable graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphId(pub u64);
+
+/// A share of the device's compute units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PartitionId(pub u64);
+
+/// What a thread's native context was: the driver's handle, or 0 for none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding(pub u64);
+
+/// Who destroys an adopted native object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ownership {
+    /// Its maker does, after the runtime has finished with it.
+    Borrowed,
+    /// The runtime does. If adopting fails, it stays with its maker.
+    Owned,
+}
+
+/// Which stream's work the device starts first. A hint: a device may merge levels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// Background work.
+    Low,
+    /// The usual level.
+    #[default]
+    Normal,
+    /// Work whose latency matters.
+    High,
+}
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// On the device, out of the host's reach.
+    Device,
+    /// In page-locked host memory, which the device copies at full speed.
+    Pinned,
+    /// Wherever it was last used: the driver moves it.
+    Managed,
+}
+
+/// A block of memory from the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    /// Where it lives.
+    pub kind: MemoryKind,
+    /// The address that commands and kernels use.
+    pub address: u64,
+    /// Its address in this process, with exposed provenance; 0 for device memory.
+    pub host_address: usize,
+    /// Its size.
+    pub bytes: usize,
+}
+
+/// How the core should drive a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// Whether the core may cut allocations into buffers and cache them. A device that checks bounds says no: it then
+    /// gets one allocation of the exact size for each buffer, and its [`Context::free`] must not block.
+    pub suballocation: bool,
+    /// Every buffer starts at a multiple of this power of two, at least 64. So must every allocation.
+    pub alignment: usize,
+    /// Spare bytes that each piece of an allocation needs after its end.
+    pub padding: usize,
+    /// The largest [`Command::Write`]; may be 0.
+    pub inline_write_limit: usize,
+    /// The widest [`Command::Fill`]: 1, 2 or 4.
+    pub max_fill_width: u8,
+    /// Whether streams can be captured. If not, the core replays a graph command by command.
+    pub capture: bool,
+    /// Whether [`Context::build_sequence`] and [`Context::patch_sequence`] work.
+    pub sequences: bool,
+    /// Whether launches should carry their [`Launch::uses`].
+    pub checks_declared_uses: bool,
+    /// Contexts that give the same value can name each other's memory in a [`Command::Copy`].
+    pub address_space: Option<u64>,
+    /// The driver whose per-thread context [`Context::make_current`] sets; `None` if it sets nothing.
+    pub binds: Option<&'static str>,
+}
+
+/// A native context.
+///
+/// The core destroys what it created before it drops the context, and only once the work that uses it has ended. After
+/// a fault it may skip that, so `Drop` must not wait for work then. A failed call leaves nothing behind.
+///
+/// # Safety
+/// An implementation reports a number as ended only if the device has finished with the memory of every command up to
+/// it, and keeps each [`Allocation::host_address`] valid until that allocation is freed, a fault notwithstanding.
+///
+/// Callers of the `unsafe` methods pass only live ids and addresses of this context, and make no two of these calls on
+/// one stream at once: `submit`, `wait_on_device` (as the waiter), `begin_capture` and `end_capture`. Everything else may
+/// race with them.
+#[allow(clippy::missing_safety_doc, reason = "one rule, stated above, covers every method")]
+pub unsafe trait Context: Send + Sync {
+    /// How to drive this context. Never changes.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The latch that the back end sets whenever it learns of a fault. A call that learns of one returns the first.
+    fn fault_latch(&self) -> Arc<FaultLatch>;
+
+    /// Looks for a fault that no call has reported yet, without waiting.
+    fn probe(&self) -> Result<()>;
+
+    /// Makes this the thread's native context, and returns what it replaced. Must be cheap if it already is.
+    fn make_current(&self) -> Result<Binding> {
+        Ok(Binding(0))
+    }
+
+    /// Puts back what a `make_current` of this driver returned, as far as the driver allows.
+    unsafe fn restore(&self, _binding: Binding) {}
+
+    /// The driver's handle of this context.
+    fn raw_context(&self) -> Result<u64> {
+        Err(Error::unsupported("native handles"))
+    }
+
+    /// Sets aside at least `units` units that no other partition has; returns how many. Only on the primary context.
+    fn create_partition(&self, _units: u32) -> Result<(PartitionId, u32)> {
+        Err(Error::unsupported("partitions"))
+    }
+
+    /// Takes back the units of a partition whose streams are destroyed.
+    unsafe fn destroy_partition(&self, _partition: PartitionId) {}
+
+    /// Makes a stream that is ordered against no other. Its numbers start after 0.
+    unsafe fn create_stream(&self, priority: Priority, partition: Option<PartitionId>) -> Result<StreamId>;
+
+    /// Wraps a live stream that other code made in this context.
+    unsafe fn adopt_stream(&self, _raw: u64, _ownership: Ownership) -> Result<StreamId> {
+        Err(Error::unsupported("native handles"))
+    }
+
+    /// Destroys an idle stream. Waits that other streams have queued on it stay valid.
+    unsafe fn destroy_stream(&self, stream: StreamId);
+
+    /// The driver's handle of a stream.
+    unsafe fn raw_stream(&self, _stream: StreamId) -> Result<u64> {
+        Err(Error::unsupported("native handles"))
+    }
+
+    /// Queues a command with one driver call. `number` is above the stream's earlier ones, not always by 1. A command
+    /// that fails still uses up its number, as [`Command::Nothing`] would. May block while the stream's queue is full.
+    unsafe fn submit(&self, stream: StreamId, number: u64, command: &Command<'_>) -> Result<()>;
+
+    /// Makes the end of the last command submitted visible on its own, however much is queued behind it later.
+    unsafe fn mark(&self, stream: StreamId) -> Result<()>;
+
+    /// Holds back later work on `stream` until the submitted command `number` of `other` has ended, without blocking.
+    /// If no mark is near, this may cover what else `other` has queued so far.
+    unsafe fn wait_on_device(&self, stream: StreamId, other: StreamId, number: u64) -> Result<()>;
+
+    /// The highest number known to have ended: at least the last mark passed, and the last number if the stream is idle.
+    /// Never blocks, not even behind a blocked `submit` or `wait`.
+    unsafe fn poll(&self, stream: StreamId) -> Result<u64>;
+
+    /// Blocks until the submitted command `number` has ended, `deadline` has passed or a fault is known, then answers
+    /// like `poll`. Kernel `printf` output up to `number` is flushed. Other threads can use the stream meanwhile.
+    unsafe fn wait(&self, stream: StreamId, number: u64, deadline: Option<Instant>) -> Result<u64>;
+
+    /// Makes a timer.
+    fn create_timer(&self) -> Result<TimerId>;
+
+    /// Destroys a timer.
+    unsafe fn destroy_timer(&self, timer: TimerId);
+
+    /// The device time between two timestamps that have ended; zero if `end` came first.
+    unsafe fn elapsed(&self, start: TimerId, end: TimerId) -> Result<Duration>;
+
+    /// The driver's event behind a timer. Foreign streams can wait on it.
+    unsafe fn raw_event(&self, _timer: TimerId) -> Result<u64> {
+        Err(Error::unsupported("native handles"))
+    }
+
+    /// Allocates uninitialised memory that every stream can use at once.
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation>;
+
+    /// Gives memory back to the driver. Should not wait for unrelated work, if the driver offers such a way.
+    unsafe fn free(&self, allocation: Allocation);
+
+    /// Free and total bytes of the device.
+    fn memory_info(&self) -> Result<(usize, usize)>;
+
+    /// Pins the caller's memory, which stays valid until it is unregistered. The result is [`MemoryKind::Pinned`].
+    unsafe fn register_host(&self, _host_address: usize, _bytes: usize) -> Result<Allocation> {
+        Err(Error::unsupported("registering host memory"))
+    }
+
+    /// Undoes `register_host`.
+    unsafe fn unregister_host(&self, _allocation: Allocation) {}
+
+    /// Loads an image. The bytes are untrusted: a cut or damaged file is `InvalidModule`, with the compiler's log.
+    /// `optimization` is the level, 0 to 4, for code that is compiled now.
+    fn load_module(&self, image: &[u8], optimization: Option<u32>) -> Result<ModuleInfo>;
+
+    /// Unloads a module.
+    unsafe fn unload_module(&self, module: ModuleId);
+
+    /// Looks up a kernel; `NotFound` if there is none. The name holds no NUL.
+    unsafe fn kernel(&self, module: ModuleId, name: &str) -> Result<KernelInfo>;
+
+    /// The device address and size of a global; `NotFound` if there is none. The name holds no NUL.
+    unsafe fn global(&self, _module: ModuleId, _name: &str) -> Result<(u64, usize)> {
+        Err(Error::unsupported("module globals"))
+    }
+
+    /// How many blocks of this size one unit runs at once.
+    unsafe fn occupancy(&self, _kernel: KernelId, _threads: u32, _shared_memory: u32) -> Result<u32> {
+        Err(Error::unsupported("occupancy queries"))
+    }
+
+    /// Starts to collect an idle stream's work, foreign code's included, instead of running it, and restricts no thread.
+    /// Until `end_capture` the stream gets only launches, copies and fills, from any thread, all with the number 0,
+    /// which uses up nothing.
+    unsafe fn begin_capture(&self, _stream: StreamId) -> Result<()> {
+        Err(Error::unsupported("graph capture"))
+    }
+
+    /// Ends a capture, on the thread that began it, even if it fails.
+    unsafe fn end_capture(&self, _stream: StreamId) -> Result<GraphId> {
+        Err(Error::unsupported("graph capture"))
+    }
+
+    /// Builds a graph that runs launches one after another as `stream` would, in its partition and at its priority.
+    /// None is cooperative or names a cluster.
+    unsafe fn build_sequence(&self, _stream: StreamId, _launches: &[Launch<'_>]) -> Result<GraphId> {
+        Err(Error::unsupported("launch sequences"))
+    }
+
+    /// Changes the geometry and arguments of one launch of a sequence, for later runs only. The kernel is the same.
+    unsafe fn patch_sequence(&self, _graph: GraphId, _index: usize, _launch: &Launch<'_>) -> Result<()> {
+        Err(Error::unsupported("launch sequences"))
+    }
+
+    /// Destroys a graph of either origin.
+    unsafe fn destroy_graph(&self, _graph: GraphId) {}
+
+    /// Ends all work at `deadline`, and latches `Aborted`; before it returns, if that time has passed. `None` cancels.
+    fn abort_at(&self, _deadline: Option<Instant>) -> Result<()> {
+        Err(Error::unsupported("ending work early").with_remedy("use Isolation::Process"))
+    }
+}

@@ -1,0 +1,73 @@
+//! Loaded code.
+
+use crate::{Dim3, Parameter};
+
+/// A module loaded in one native context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ModuleId(pub u64);
+
+/// A kernel. It lives as long as its module.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct KernelId(pub u64);
+
+/// The container of a module's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImageFormat {
+    /// PTX text. The core passes it as ASCII with LF line ends and no NUL, its line numbers unchanged.
+    Ptx,
+    /// An ELF file: a cubin or an Ascend binary.
+    Elf,
+    /// NVIDIA's fat binary.
+    Fatbin,
+}
+
+impl ImageFormat {
+    /// Tells the format from the first bytes.
+    pub fn of(image: &[u8]) -> Self {
+        match image {
+            [0x7f, b'E', b'L', b'F', ..] => Self::Elf,
+            [0x50, 0xed, 0x55, 0xba, ..] => Self::Fatbin,
+            _ => Self::Ptx,
+        }
+    }
+}
+
+/// A loaded module.
+#[derive(Clone, Debug)]
+pub struct ModuleInfo {
+    /// Its id.
+    pub id: ModuleId,
+    /// False only if it surely has no writable or host-settable global, so that tenants may share it.
+    pub has_globals: bool,
+    /// Its kernels, where the back end can list them.
+    pub kernel_names: Option<Vec<String>>,
+}
+
+/// A kernel, ready to launch with any amount of shared memory that the device allows.
+#[derive(Clone, Debug)]
+pub struct KernelInfo {
+    /// Its id.
+    pub id: KernelId,
+    /// Its parameters, where the back end knows them.
+    pub parameters: Option<Vec<Parameter>>,
+    /// Its needs and limits.
+    pub attributes: KernelAttributes,
+}
+
+/// What a compiled kernel needs and allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelAttributes {
+    /// The most threads that one of its blocks can have.
+    pub max_threads_per_block: u32,
+    /// The block shape that it was compiled for, if it demands one and the back end knows.
+    pub required_block: Option<Dim3>,
+    /// The cluster shape that it was compiled for, if any.
+    pub required_cluster: Option<Dim3>,
+    /// Bytes of shared memory that it declares.
+    pub static_shared_memory: u32,
+    /// Bytes of local memory for each thread.
+    pub local_memory: u32,
+    /// Registers for each thread; 0 where the back end does not tell.
+    pub registers: u32,
+}
