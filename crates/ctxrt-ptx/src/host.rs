@@ -1,0 +1,49 @@
+//! What a running kernel needs from its surroundings.
+
+use std::any::Any;
+use std::sync::Arc;
+
+/// An allocation. Device addresses are addresses in this process, with exposed provenance.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// The first byte.
+    pub address: u64,
+    /// The exact size.
+    pub bytes: u64,
+    /// Whether it was freed. The executor then only reports it.
+    pub freed: bool,
+    /// Held for as long as the executor may touch the memory, which is until [`Grid::run`](crate::Grid::run) returns.
+    pub owner: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// The memory and the console of a launch.
+///
+/// # Safety
+/// A [`Region`] that is not `freed` must be initialised memory, valid for reads and writes until its `owner` is dropped
+/// or, if it has none, until the [`Grid::run`](crate::Grid::run) that asked for it returns.
+pub unsafe trait Host: Send + Sync {
+    /// The allocation that holds `address`. Failing that, a freed one that held it, or else a nearby one, which an
+    /// out-of-bounds report then names.
+    ///
+    /// Answers are cached for one [`Grid::run`](crate::Grid::run), so this may take a lock. The variables of the launch's
+    /// own [`Instance`](crate::Instance) are found without it.
+    fn find(&self, address: u64) -> Option<Region>;
+
+    /// What a report calls an allocation.
+    fn describe(&self, region: &Region) -> String {
+        format!("the buffer at {:#x}", region.address)
+    }
+
+    /// Takes the output of one `printf`.
+    fn print(&self, text: &[u8]);
+
+    /// Serves a kernel's `malloc` with memory aligned to 16 bytes that `find` then knows. 0 means that there is none.
+    fn allocate(&self, _bytes: u64) -> u64 {
+        0
+    }
+
+    /// Serves a kernel's `free`. False means that `address` is not a live result of `allocate`.
+    fn free(&self, _address: u64) -> bool {
+        false
+    }
+}
