@@ -1,0 +1,389 @@
+//! The back-end contract, on one driver context. Ids are the driver's handles, or pointers to this crate's objects.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ctxrt_hal::{
+    self as hal, Allocation, Binding, Capabilities, Command, ContextSource, Error, ErrorKind, FaultLatch, GraphId,
+    KernelId, KernelInfo, Launch, MemoryKind, ModuleId, ModuleInfo, Ownership, PartitionId, Priority, Result, Settings,
+    StreamId, TimerId, WaitPolicy,
+};
+
+use crate::binding::{self, Native, Relaxed};
+use crate::device::Device;
+use crate::graph::Graph;
+use crate::memory::Memory;
+use crate::partition::Partition;
+use crate::status::{FAULT, output};
+use crate::stream::{self, Stream};
+use crate::sys::{self, Handle, Symbol};
+use crate::{launch, module};
+
+/// The driver copies this much pageable memory into the command itself, and so waits for nothing.
+const INLINE_WRITE_LIMIT: usize = 64 << 10;
+
+/// Unified addressing gives every context of the process one address space. The value spells "cuda".
+const ADDRESS_SPACE: u64 = 0x6375_6461;
+
+/// How a driver context is given up.
+enum Claim {
+    Retained { device: i32 },
+    Owned(Native),
+    Borrowed,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _relaxed = Relaxed::enter();
+        // SAFETY: this gives up exactly what opening took.
+        unsafe {
+            match *self {
+                Self::Retained { device } => sys::cuDevicePrimaryCtxRelease(device).ignore(),
+                Self::Owned(native) => sys::cuCtxDestroy(native.raw()).ignore(),
+                Self::Borrowed => {}
+            }
+        }
+    }
+}
+
+pub struct Context {
+    device: &'static Device,
+    native: Native,
+    high_priority: i32,
+    event_flags: u32,
+    memory: Memory,
+    /// Last, so that it is dropped after everything made in the context.
+    claim: Claim,
+}
+
+impl Context {
+    /// # Safety
+    /// A foreign handle is a live context that outlives the result.
+    pub unsafe fn open(device: &'static Device, source: ContextSource) -> Result<Self> {
+        let _relaxed = Relaxed::enter();
+        // SAFETY: each call writes one handle, and each claim keeps its context alive.
+        let (native, claim, settings) = unsafe {
+            match source {
+                ContextSource::Primary => {
+                    let native = Native::new(output(|context| sys::cuDevicePrimaryCtxRetain(context, device.raw))?);
+                    (native, Claim::Retained { device: device.raw }, Settings::default())
+                }
+                ContextSource::New(settings) => {
+                    let flags = scheduling_flags(settings.wait_policy)?;
+                    let native = Native::new(output(|context| sys::cuCtxCreate(context, flags, device.raw))?);
+                    binding::pop();
+                    (native, Claim::Owned(native), settings)
+                }
+                ContextSource::Foreign(0, _) => {
+                    return Err(Error::new(ErrorKind::InvalidArgument, "the native context is null"));
+                }
+                ContextSource::Foreign(raw, _) => (Native::new(raw as Handle), Claim::Borrowed, Settings::default()),
+            }
+        };
+        let high_priority = configure(device, native, settings)?;
+        let event_flags = if settings.wait_policy == Some(WaitPolicy::Block) { sys::EVENT_BLOCKING_SYNC } else { 0 };
+        let mut context =
+            Self { device, native, high_priority, event_flags, memory: Memory::new(device, native)?, claim };
+        // Taken over only now, so that a failure leaves it with its maker.
+        if matches!(source, ContextSource::Foreign(_, Ownership::Owned)) {
+            context.claim = Claim::Owned(native);
+        }
+        Ok(context)
+    }
+
+    #[inline]
+    unsafe fn queue(&self, stream: &Stream, command: &Command<'_>) -> Result<()> {
+        // SAFETY: the core passes only live ids, ranges inside live allocations, and launches that it has checked.
+        let status = unsafe {
+            match *command {
+                Command::Nothing => return Ok(()),
+                Command::Launch(ref launch) => launch::described(launch, 0, |kernel| {
+                    stream.call(|raw| launch::queue(kernel, &launch.geometry, raw))
+                }),
+                Command::Copy { to, from, bytes } => {
+                    let on_devices = to.kind == MemoryKind::Device && from.kind == MemoryKind::Device;
+                    let (to, from) = (to.address, from.address);
+                    match if on_devices { self.memory.peers(to, from)? } else { None } {
+                        Some((to_context, from_context)) => {
+                            stream.call(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))
+                        }
+                        None => stream.call(|raw| sys::cuMemcpyAsync(to, from, bytes, raw)),
+                    }
+                }
+                Command::Write { to, data } => {
+                    stream.call(|raw| sys::cuMemcpyHtoDAsync(to.address, data.as_ptr(), data.len(), raw))
+                }
+                Command::Fill { to, pattern, width, count } => stream.call(|raw| match width {
+                    1 => sys::cuMemsetD8Async(to.address, pattern as u8, count, raw),
+                    2 => sys::cuMemsetD16Async(to.address, pattern as u16, count, raw),
+                    _ => sys::cuMemsetD32Async(to.address, pattern, count, raw),
+                }),
+                Command::Timestamp(timer) => stream.call(|raw| sys::cuEventRecord(timer.0 as Handle, raw)),
+                Command::Graph(graph) => stream.call(|raw| object::<Graph>(graph.0).launch(raw)),
+            }
+        };
+        status?.check()
+    }
+}
+
+fn scheduling_flags(policy: Option<WaitPolicy>) -> Result<u32> {
+    match policy {
+        None => Ok(0),
+        Some(WaitPolicy::Spin) => Ok(sys::CONTEXT_SPIN),
+        Some(WaitPolicy::Yield) => Ok(sys::CONTEXT_YIELD),
+        Some(WaitPolicy::Block) => Ok(sys::CONTEXT_BLOCKING_SYNC),
+        Some(_) => Err(Error::unsupported("this wait policy")),
+    }
+}
+
+/// Checks the context's device and applies the settings. Returns the highest stream priority.
+fn configure(device: &Device, native: Native, settings: Settings) -> Result<i32> {
+    let _bound = native.bind()?;
+    // SAFETY: the calls act on the current context, and write only integers.
+    unsafe {
+        let owner = output(|owner| sys::cuCtxGetDevice(owner))?;
+        if owner != device.raw {
+            let message = format!("the native context is on CUDA device {owner}, not {}", device.raw);
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        for (limit, value) in
+            [(sys::LIMIT_STACK_SIZE, settings.stack_size), (sys::LIMIT_PRINTF_FIFO_SIZE, settings.printf_buffer)]
+        {
+            value.map_or(Ok(()), |value| sys::cuCtxSetLimit(limit, value).check())?;
+        }
+        output(|greatest| sys::cuCtxGetStreamPriorityRange(&mut 0, greatest))
+    }
+}
+
+fn into_id<T>(object: T) -> u64 {
+    Box::into_raw(Box::new(object)).expose_provenance() as u64
+}
+
+/// # Safety
+/// `id` came from `into_id::<T>`, and is not destroyed while the result is used.
+#[inline]
+unsafe fn object<'a, T>(id: u64) -> &'a T {
+    // SAFETY: as the caller promises.
+    unsafe { &*std::ptr::with_exposed_provenance(id as usize) }
+}
+
+/// # Safety
+/// `id` came from `into_id::<T>`, and is not used again.
+unsafe fn destroy<T>(id: u64) {
+    // SAFETY: as the caller promises.
+    drop(unsafe { Box::<T>::from_raw(std::ptr::with_exposed_provenance_mut(id as usize)) });
+}
+
+// SAFETY: numbers end only on the driver's word, through `EventTimeline`, and host memory is unmapped only by `free`.
+unsafe impl hal::Context for Context {
+    fn capabilities(&self) -> Capabilities {
+        use Symbol::*;
+        let graphs = sys::has(&[cuGraphInstantiateWithFlags, cuGraphLaunch, cuGraphExecDestroy, cuGraphDestroy]);
+        Capabilities {
+            suballocation: true,
+            alignment: 256,
+            padding: 0,
+            inline_write_limit: INLINE_WRITE_LIMIT,
+            max_fill_width: 4,
+            capture: graphs && sys::has(&[cuStreamBeginCapture, cuStreamEndCapture]),
+            sequences: graphs && sys::has(&[cuGraphCreate, cuGraphAddKernelNode, cuGraphExecKernelNodeSetParams]),
+            checks_declared_uses: false,
+            address_space: Some(ADDRESS_SPACE),
+            binds: Some("cuda"),
+        }
+    }
+
+    fn fault_latch(&self) -> Arc<FaultLatch> {
+        FAULT.clone()
+    }
+
+    fn probe(&self) -> Result<()> {
+        FAULT.check()?;
+        self.memory.probe()
+    }
+
+    fn make_current(&self) -> Result<Binding> {
+        self.native.make_current()
+    }
+
+    unsafe fn restore(&self, binding: Binding) {
+        // SAFETY: the binding came from `make_current`.
+        unsafe { binding::restore(binding) }
+    }
+
+    fn raw_context(&self) -> Result<u64> {
+        Ok(self.native.raw() as u64)
+    }
+
+    fn create_partition(&self, units: u32) -> Result<(PartitionId, u32)> {
+        if !matches!(self.claim, Claim::Retained { .. }) {
+            return Err(Error::unsupported("partitions, which only the primary context has"));
+        }
+        let partition = Arc::new(Partition::create(self.device, self.native, units)?);
+        let units = partition.units();
+        Ok((PartitionId(into_id(partition)), units))
+    }
+
+    unsafe fn destroy_partition(&self, partition: PartitionId) {
+        // SAFETY: the id is live.
+        unsafe { destroy::<Arc<Partition>>(partition.0) }
+    }
+
+    unsafe fn create_stream(&self, priority: Priority, partition: Option<PartitionId>) -> Result<StreamId> {
+        // The driver's default level is its lowest, and `Normal` must not outrank other libraries' streams.
+        let priority = if priority == Priority::High { self.high_priority } else { 0 };
+        // SAFETY: the id is live.
+        let partition = partition.map(|id| unsafe { object::<Arc<Partition>>(id.0) }.clone());
+        Ok(StreamId(into_id(Stream::create(self.native, priority, partition, self.event_flags)?)))
+    }
+
+    unsafe fn adopt_stream(&self, raw: u64, ownership: Ownership) -> Result<StreamId> {
+        // SAFETY: the stream is live.
+        Ok(StreamId(into_id(unsafe { Stream::adopt(self.native, raw as Handle, ownership, self.event_flags) }?)))
+    }
+
+    unsafe fn destroy_stream(&self, stream: StreamId) {
+        // SAFETY: the id is live.
+        unsafe { destroy::<Stream>(stream.0) }
+    }
+
+    unsafe fn raw_stream(&self, stream: StreamId) -> Result<u64> {
+        // SAFETY: the id is live.
+        Ok(unsafe { object::<Stream>(stream.0) }.raw as u64)
+    }
+
+    unsafe fn submit(&self, stream: StreamId, number: u64, command: &Command<'_>) -> Result<()> {
+        // SAFETY: the id is live, and so is everything that the command names.
+        unsafe {
+            let stream = object::<Stream>(stream.0);
+            let outcome = self.queue(stream, command);
+            if number != 0 {
+                stream.timeline.submitted(number);
+            }
+            outcome
+        }
+    }
+
+    unsafe fn mark(&self, stream: StreamId) -> Result<()> {
+        // SAFETY: the id is live.
+        let stream = unsafe { object::<Stream>(stream.0) };
+        stream.timeline.mark(stream)
+    }
+
+    unsafe fn wait_on_device(&self, stream: StreamId, other: StreamId, number: u64) -> Result<()> {
+        // SAFETY: the ids are live.
+        unsafe { object::<Stream>(stream.0).wait_for(object(other.0), number) }
+    }
+
+    unsafe fn poll(&self, stream: StreamId) -> Result<u64> {
+        // SAFETY: the id is live.
+        let stream = unsafe { object::<Stream>(stream.0) };
+        stream.timeline.poll(stream)
+    }
+
+    unsafe fn wait(&self, stream: StreamId, number: u64, deadline: Option<Instant>) -> Result<u64> {
+        FAULT.check()?;
+        // SAFETY: the id is live.
+        let stream = unsafe { object::<Stream>(stream.0) };
+        stream.timeline.wait(stream, number, deadline)
+    }
+
+    fn create_timer(&self) -> Result<TimerId> {
+        stream::create_event(self.native, self.event_flags).map(TimerId)
+    }
+
+    unsafe fn destroy_timer(&self, timer: TimerId) {
+        // SAFETY: the id is live.
+        self.native.release(|| unsafe { sys::cuEventDestroy(timer.0 as Handle) });
+    }
+
+    unsafe fn elapsed(&self, start: TimerId, end: TimerId) -> Result<Duration> {
+        let _bound = self.native.bind()?;
+        // SAFETY: the ids are live, and the call writes one number.
+        let milliseconds = output(|out| unsafe { sys::cuEventElapsedTime(out, start.0 as Handle, end.0 as Handle) })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    unsafe fn raw_event(&self, timer: TimerId) -> Result<u64> {
+        Ok(timer.0)
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation> {
+        self.memory.allocate(kind, bytes)
+    }
+
+    unsafe fn free(&self, allocation: Allocation) {
+        // SAFETY: the allocation is live, and its work has ended.
+        unsafe { self.memory.free(allocation) }
+    }
+
+    fn memory_info(&self) -> Result<(usize, usize)> {
+        self.memory.info()
+    }
+
+    unsafe fn register_host(&self, host_address: usize, bytes: usize) -> Result<Allocation> {
+        // SAFETY: the memory stays valid until it is unregistered.
+        unsafe { self.memory.register(host_address, bytes) }
+    }
+
+    unsafe fn unregister_host(&self, allocation: Allocation) {
+        // SAFETY: the range is registered, and its work has ended.
+        self.native.release(|| unsafe { sys::cuMemHostUnregister(allocation.host_address) });
+    }
+
+    fn load_module(&self, image: &[u8], optimization: Option<u32>) -> Result<ModuleInfo> {
+        let _bound = self.native.bind()?;
+        module::load(image, optimization)
+    }
+
+    unsafe fn unload_module(&self, module: ModuleId) {
+        // SAFETY: the id is live, and its work has ended.
+        self.native.release(|| unsafe { sys::cuModuleUnload(module.0 as Handle) });
+    }
+
+    unsafe fn kernel(&self, module: ModuleId, name: &str) -> Result<KernelInfo> {
+        let _bound = self.native.bind()?;
+        // SAFETY: the id is live.
+        unsafe { module::kernel(&self.device.properties, module.0 as Handle, name) }
+    }
+
+    unsafe fn global(&self, module: ModuleId, name: &str) -> Result<(u64, usize)> {
+        let _bound = self.native.bind()?;
+        // SAFETY: the id is live.
+        unsafe { module::global(module.0 as Handle, name) }
+    }
+
+    unsafe fn occupancy(&self, kernel: KernelId, threads: u32, shared_memory: u32) -> Result<u32> {
+        let _bound = self.native.bind()?;
+        let (function, threads, shared) = (kernel.0 as Handle, threads as i32, shared_memory as usize);
+        // SAFETY: the id is live, and the call writes one integer.
+        output(|blocks| unsafe { sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared) })
+            .map(|blocks| blocks as u32)
+    }
+
+    unsafe fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        // SAFETY: the id is live.
+        unsafe { object::<Stream>(stream.0) }.begin_capture()
+    }
+
+    unsafe fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
+        // SAFETY: the id is live.
+        Ok(GraphId(into_id(unsafe { object::<Stream>(stream.0) }.end_capture()?)))
+    }
+
+    unsafe fn build_sequence(&self, stream: StreamId, launches: &[Launch<'_>]) -> Result<GraphId> {
+        // SAFETY: the id is live, and the launches are checked.
+        let graph = unsafe { Graph::sequence(self.native, object::<Stream>(stream.0).partition.clone(), launches) }?;
+        Ok(GraphId(into_id(graph)))
+    }
+
+    unsafe fn patch_sequence(&self, graph: GraphId, index: usize, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the id is live, and the launch is checked.
+        unsafe { object::<Graph>(graph.0).patch(index, launch) }
+    }
+
+    unsafe fn destroy_graph(&self, graph: GraphId) {
+        // SAFETY: the id is live.
+        unsafe { destroy::<Graph>(graph.0) }
+    }
+}

@@ -1,0 +1,107 @@
+//! Listing devices and reading their properties, with no context.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use ctxrt_hal::{self as hal, ContextSource, DeviceProperties, Dim3, Result};
+
+use crate::context::Context;
+use crate::library;
+use crate::partition::{self, Units};
+use crate::status::{output, version_text};
+use crate::sys::{self, Symbol, device_attribute as attribute};
+
+/// The largest cluster that every device with clusters runs.
+const PORTABLE_CLUSTER_SIZE: u32 = 8;
+
+/// The CUDA devices, in the driver's order. Creates no context.
+///
+/// # Errors
+/// `NoDriver` if no driver is installed, and `Driver` if it is installed and does not work.
+pub fn devices() -> Result<Vec<Arc<dyn hal::Device>>> {
+    static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+    let devices = match DEVICES.get() {
+        Some(devices) => devices,
+        None => {
+            let listed = list()?;
+            DEVICES.get_or_init(|| listed)
+        }
+    };
+    Ok(devices.iter().map(|device| Arc::new(Listed(device)) as _).collect())
+}
+
+fn list() -> Result<Vec<Device>> {
+    let Some(version) = library::start()? else { return Ok(Vec::new()) };
+    // SAFETY: the call writes one integer.
+    let count = output(|count| unsafe { sys::cuDeviceGetCount(count) })?;
+    (0..count).map(|ordinal| Device::read(ordinal, version, count > 1)).collect()
+}
+
+pub struct Device {
+    pub raw: i32,
+    pub properties: DeviceProperties,
+    pub has_pools: bool,
+    pub has_peers: bool,
+    pub units: Units,
+}
+
+impl Device {
+    fn read(ordinal: i32, driver_version: i32, has_peers: bool) -> Result<Self> {
+        // SAFETY: the call writes one integer.
+        let raw = output(|device| unsafe { sys::cuDeviceGet(device, ordinal) })?;
+        // SAFETY: the call writes one integer.
+        let get = |which| output(|value| unsafe { sys::cuDeviceGetAttribute(value, which, raw) }).map(|n| n as u32);
+        let axes = |x: i32| Ok::<_, hal::Error>(Dim3::new(get(x)?, get(x + 1)?, get(x + 2)?));
+        let major = get(attribute::COMPUTE_CAPABILITY_MAJOR)?;
+        let has_launch_attributes = sys::has(&[Symbol::cuLaunchKernelEx]);
+
+        let mut properties = DeviceProperties::default();
+        let mut name = [0; 256];
+        // SAFETY: each call writes one value of the size given.
+        unsafe {
+            sys::cuDeviceGetName(name.as_mut_ptr(), name.len() as i32 - 1, raw).check()?;
+            properties.total_memory = output(|bytes| sys::cuDeviceTotalMem(bytes, raw))?;
+            if sys::has(&[Symbol::cuDeviceGetUuid]) {
+                properties.uuid = Some(output(|uuid| sys::cuDeviceGetUuid(uuid, raw))?);
+            }
+        }
+        properties.name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        properties.driver_version = version_text(driver_version);
+        properties.units = get(attribute::MULTIPROCESSOR_COUNT)?;
+        properties.compute_capability = Some((major, get(attribute::COMPUTE_CAPABILITY_MINOR)?));
+        properties.warp_size = get(attribute::WARP_SIZE)?;
+        properties.max_grid = axes(attribute::MAX_GRID_X)?;
+        properties.max_block = axes(attribute::MAX_BLOCK_X)?;
+        properties.max_threads_per_block = get(attribute::MAX_THREADS_PER_BLOCK)?;
+        properties.max_shared_memory = get(attribute::MAX_SHARED_MEMORY_OPT_IN)?;
+        if has_launch_attributes && get(attribute::CLUSTER_LAUNCH)? != 0 {
+            properties.max_cluster_size = PORTABLE_CLUSTER_SIZE;
+        }
+        properties.max_argument_bytes = if driver_version >= 12010 && major >= 7 { 32_764 } else { 4096 };
+        properties.cooperative_launch = has_launch_attributes && get(attribute::COOPERATIVE_LAUNCH)? != 0;
+        properties.managed_memory = get(attribute::CONCURRENT_MANAGED_ACCESS)? != 0;
+        properties.mapped_host_memory = get(attribute::CAN_MAP_HOST_MEMORY)? != 0;
+        properties.partition_granularity = partition::granularity(major);
+
+        let has_pools = get(attribute::MEMORY_POOLS_SUPPORTED)? != 0;
+        Ok(Self { raw, properties, has_pools, has_peers, units: Units::default() })
+    }
+}
+
+struct Listed(&'static Device);
+
+impl hal::Device for Listed {
+    fn properties(&self) -> &DeviceProperties {
+        &self.0.properties
+    }
+
+    unsafe fn open(&self, source: ContextSource) -> Result<Box<dyn hal::Context>> {
+        // SAFETY: the caller's promise about a foreign handle is the same.
+        Ok(Box::new(unsafe { Context::open(self.0, source) }?))
+    }
+
+    fn driver_symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        library::export(name)
+    }
+}

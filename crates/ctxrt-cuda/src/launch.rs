@@ -1,0 +1,66 @@
+//! A checked launch in the driver's terms.
+
+use std::ptr::null;
+
+use ctxrt_hal::{Dim3, Geometry, Launch};
+use smallvec::SmallVec;
+
+use crate::status::Status;
+use crate::sys::{self, Handle, KernelNode, LaunchAttribute, LaunchConfig};
+
+/// Kernels with up to this many parameters launch with no heap allocation.
+const INLINE_PARAMETERS: usize = 256;
+
+/// Calls `call` with the driver's description of `launch`, whose pointers last for that call.
+#[inline]
+pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&KernelNode) -> T) -> T {
+    let (arguments, size) = (launch.arguments.as_ptr(), launch.arguments.len());
+    let mut values = SmallVec::<[*const u8; INLINE_PARAMETERS]>::new();
+    values.extend(launch.parameters.iter().map(|parameter| arguments.wrapping_add(parameter.offset as usize)));
+    let packed = [
+        sys::LAUNCH_PARAM_BUFFER_POINTER,
+        arguments.expose_provenance(),
+        sys::LAUNCH_PARAM_BUFFER_SIZE,
+        (&raw const size).expose_provenance(),
+        sys::LAUNCH_PARAM_END,
+    ];
+    call(&KernelNode {
+        function: launch.kernel.0 as Handle,
+        grid: axes(launch.geometry.grid),
+        block: axes(launch.geometry.block),
+        shared_memory: launch.geometry.shared_memory,
+        values: if values.is_empty() { null() } else { values.as_ptr() },
+        extra: if values.is_empty() && size > 0 { packed.as_ptr() } else { null() },
+        library_kernel: 0,
+        context,
+    })
+}
+
+/// # Safety
+/// The kernel and the stream are live, and the arguments are those that the kernel takes.
+#[inline]
+pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) -> Status {
+    let &KernelNode { function, grid, block, shared_memory, values, extra, .. } = kernel;
+    if geometry.cluster.is_none() && !geometry.cooperative {
+        let ([gx, gy, gz], [bx, by, bz]) = (grid, block);
+        // SAFETY: as the caller promises.
+        return unsafe { sys::cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_memory, stream, values, extra) };
+    }
+    let cluster = geometry.cluster.map(|shape| LaunchAttribute::cluster(axes(shape)));
+    let list: SmallVec<[_; 2]> =
+        cluster.into_iter().chain(geometry.cooperative.then(LaunchAttribute::cooperative)).collect();
+    let config = LaunchConfig {
+        grid,
+        block,
+        shared_memory,
+        stream,
+        attributes: list.as_ptr(),
+        attribute_count: list.len() as u32,
+    };
+    // SAFETY: as the caller promises; `list` outlives the call.
+    unsafe { sys::cuLaunchKernelEx(&config, function, values, extra) }
+}
+
+fn axes(size: Dim3) -> [u32; 3] {
+    [size.x, size.y, size.z]
+}

@@ -1,0 +1,26 @@
+//! The CUDA back end of ctxrt. Programs use the `ctxrt` crate instead.
+//!
+//! - **The driver loads at run time**, so one binary serves CUDA 12 and 13 and builds with no toolkit.
+//!   `CTXRT_CUDA_LIBRARY` names another library file. A function that the driver lacks fails only what needs it.
+//! - **Queuing work switches no context**, since a stream knows its own. Calls that create something bind the context
+//!   and put the thread's own back.
+//! - **No call disturbs a stream capture**, ours or another library's: nothing synchronizes a whole context, and calls
+//!   that a capture could forbid run in the relaxed mode.
+//! - **One fault latch serves the process**, because one fault breaks every CUDA context in it.
+
+mod binding;
+mod context;
+mod device;
+mod graph;
+mod image;
+mod launch;
+mod library;
+mod memory;
+mod module;
+mod partition;
+mod status;
+mod stream;
+mod sys;
+
+pub use device::devices;
+pub use library::library_search;

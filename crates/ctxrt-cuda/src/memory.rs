@@ -1,0 +1,179 @@
+//! Allocating and freeing.
+//!
+//! `cuMemFree` waits for every kernel of the context, so one tenant's long kernel would hold up another's clean-up.
+//! Device memory therefore comes from a private pool, through a private stream that carries no other work. The pool
+//! keeps nothing: the core has the cache, and what it frees goes back to the driver.
+
+use std::collections::BTreeMap;
+
+use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, MemoryKind, Result};
+use parking_lot::RwLock;
+
+use crate::binding::Native;
+use crate::device::Device;
+use crate::status::{code, output};
+use crate::stream::Stream;
+use crate::sys::{self, Handle, PoolProperties, Symbol};
+
+/// The size and context of each device allocation, by address. Kept only where there are several devices.
+static OWNERS: RwLock<BTreeMap<u64, (usize, Handle)>> = RwLock::new(BTreeMap::new());
+
+pub struct Memory {
+    native: Native,
+    device: &'static Device,
+    pool: Option<Handle>,
+    stream: Stream,
+}
+
+impl Memory {
+    pub fn new(device: &'static Device, native: Native) -> Result<Self> {
+        let _bound = native.bind()?;
+        let mut memory = Self { native, device, pool: None, stream: Stream::create(native, 0, None, 0)? };
+        let calls = [
+            Symbol::cuMemPoolCreate,
+            Symbol::cuMemPoolDestroy,
+            Symbol::cuMemAllocFromPoolAsync,
+            Symbol::cuMemFreeAsync,
+        ];
+        if device.has_pools && sys::has(&calls) {
+            let mut pool = 0;
+            // SAFETY: the call reads the properties and writes one handle.
+            let status = unsafe { sys::cuMemPoolCreate(&mut pool, &PoolProperties::on(device.raw)) };
+            if status.code != code::NOT_SUPPORTED {
+                status.check()?;
+                memory.pool = Some(pool);
+            }
+        }
+        Ok(memory)
+    }
+
+    /// Asks the driver about an idle stream, which it answers with any fault that it knows of.
+    pub fn probe(&self) -> Result<()> {
+        self.stream.stream_idle().map(drop)
+    }
+
+    pub fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation> {
+        // The driver would map all the memory there is before it gave up, and managed memory is not checked at all.
+        let total = self.device.properties.total_memory;
+        if (kind == MemoryKind::Device && bytes > total) || bytes > isize::MAX as usize / 2 {
+            return Err(Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes exceed the device's {total}")));
+        }
+        let _bound = self.native.bind()?;
+        match kind {
+            MemoryKind::Device => {
+                Ok(Allocation { kind, address: self.allocate_device(bytes)?, host_address: 0, bytes })
+            }
+            MemoryKind::Managed => {
+                // SAFETY: the call writes one address.
+                let address = output(|out| unsafe { sys::cuMemAllocManaged(out, bytes, sys::MEM_ATTACH_GLOBAL) })?;
+                Ok(Allocation { kind, address, host_address: address as usize, bytes })
+            }
+            // SAFETY: the first call writes one address, which nothing else has if the second frees it.
+            MemoryKind::Pinned => unsafe {
+                let host = output(|host| sys::cuMemHostAlloc(host, bytes, sys::HOST_PORTABLE_AND_MAPPED))?;
+                mapped(host, bytes).inspect_err(|_| sys::cuMemFreeHost(host).ignore())
+            },
+            _ => Err(Error::unsupported("this kind of memory")),
+        }
+    }
+
+    fn allocate_device(&self, bytes: usize) -> Result<u64> {
+        // SAFETY: the pool and the stream are live, and nothing else has the address if it is freed again.
+        let address = unsafe {
+            match self.pool {
+                Some(pool) => {
+                    let address = output(|out| sys::cuMemAllocFromPoolAsync(out, bytes, pool, self.stream.raw))?;
+                    // Other streams may use the memory only once this one has reached the allocation.
+                    self.stream.wait_stream().inspect_err(|_| self.free_pooled(address))?;
+                    address
+                }
+                None => output(|address| sys::cuMemAlloc(address, bytes))?,
+            }
+        };
+        if self.device.has_peers {
+            OWNERS.write().insert(address, (bytes, self.native.raw()));
+        }
+        Ok(address)
+    }
+
+    /// # Safety
+    /// The allocation came from `allocate`, and nothing uses it any more.
+    pub unsafe fn free(&self, Allocation { kind, address, host_address, .. }: Allocation) {
+        if kind == MemoryKind::Device && self.device.has_peers {
+            OWNERS.write().remove(&address);
+        }
+        // SAFETY: as the caller promises.
+        unsafe {
+            match kind {
+                MemoryKind::Device if self.pool.is_some() => self.free_pooled(address),
+                MemoryKind::Pinned => self.native.release(|| sys::cuMemFreeHost(host_address)),
+                _ => self.native.release(|| sys::cuMemFree(address)),
+            }
+        }
+    }
+
+    unsafe fn free_pooled(&self, address: u64) {
+        // SAFETY: the caller gives up an address of the pool.
+        self.native.release(|| unsafe { sys::cuMemFreeAsync(address, self.stream.raw) });
+        // A pool gives its idle memory back at a synchronization.
+        let _ = self.stream.wait_stream();
+    }
+
+    pub fn info(&self) -> Result<(usize, usize)> {
+        let _bound = self.native.bind()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call writes two sizes.
+        unsafe { sys::cuMemGetInfo(&mut free, &mut total) }.check().map(|()| (free, total))
+    }
+
+    /// # Safety
+    /// The range stays mapped until it is unregistered.
+    pub unsafe fn register(&self, host: usize, bytes: usize) -> Result<Allocation> {
+        let _bound = self.native.bind()?;
+        // SAFETY: as the caller promises.
+        unsafe {
+            sys::cuMemHostRegister(host, bytes, sys::HOST_PORTABLE_AND_MAPPED).check()?;
+            mapped(host, bytes).inspect_err(|_| sys::cuMemHostUnregister(host).ignore())
+        }
+    }
+
+    /// The contexts of a copy's two ends, if one is on another device. Pool memory there is not mapped on this device,
+    /// so only a peer copy reaches it.
+    #[inline]
+    pub fn peers(&self, to: u64, from: u64) -> Result<Option<(Handle, Handle)>> {
+        if !self.device.has_peers || !(self.is_remote(to)? || self.is_remote(from)?) {
+            return Ok(None);
+        }
+        let owners = OWNERS.read();
+        let owner = |address| match owners.range(..=address).next_back() {
+            Some((start, &(bytes, context))) if address - start < bytes as u64 => context,
+            _ => self.native.raw(),
+        };
+        Ok(Some((owner(to), owner(from))))
+    }
+
+    fn is_remote(&self, address: u64) -> Result<bool> {
+        let mut ordinal = self.device.raw;
+        let out = (&raw mut ordinal).cast();
+        // SAFETY: this attribute is one integer.
+        let query = || unsafe { sys::cuPointerGetAttribute(out, sys::POINTER_DEVICE_ORDINAL, address) };
+        self.native.call(query)?.check()?;
+        Ok(ordinal != self.device.raw)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Some(pool) = self.pool {
+            // SAFETY: this owns the pool. The driver keeps it until its last allocation is freed.
+            self.native.release(|| unsafe { sys::cuMemPoolDestroy(pool) });
+        }
+    }
+}
+
+/// Describes pinned memory. Needs the context current.
+fn mapped(host_address: usize, bytes: usize) -> Result<Allocation> {
+    // SAFETY: the call only looks the address up, and writes another.
+    let address = output(|address| unsafe { sys::cuMemHostGetDevicePointer(address, host_address, 0) })?;
+    Ok(Allocation { kind: MemoryKind::Pinned, address, host_address, bytes })
+}

@@ -1,0 +1,179 @@
+//! A stream: its commands, its completion number and its capture.
+
+use std::sync::Arc;
+
+use ctxrt_hal::{Error, ErrorKind, EventDriver, EventTimeline, Ownership, Result};
+use parking_lot::RwLock;
+
+use crate::binding::{Native, Relaxed};
+use crate::graph::Graph;
+use crate::partition::Partition;
+use crate::status::{Status, output};
+use crate::sys::{self, Handle};
+
+/// Aligned so that threads with a stream each share no cache line.
+#[repr(align(128))]
+pub struct Stream {
+    native: Native,
+    pub raw: Handle,
+    pub timeline: EventTimeline,
+    pub partition: Option<Arc<Partition>>,
+    ownership: Ownership,
+    event_flags: u32,
+    /// Querying a stream ruins its capture, so queries hold this lock.
+    capturing: RwLock<bool>,
+}
+
+impl Stream {
+    pub fn create(native: Native, priority: i32, partition: Option<Arc<Partition>>, event_flags: u32) -> Result<Self> {
+        let _bound = native.bind()?;
+        let raw = match &partition {
+            Some(partition) => partition.create_stream(priority)?,
+            // SAFETY: the call writes one handle.
+            None => output(|raw| unsafe { sys::cuStreamCreateWithPriority(raw, sys::STREAM_NON_BLOCKING, priority) })?,
+        };
+        Ok(Self::new(native, raw, partition, Ownership::Owned, event_flags))
+    }
+
+    /// # Safety
+    /// `raw` is a live stream, or names a default stream.
+    pub unsafe fn adopt(native: Native, raw: Handle, ownership: Ownership, event_flags: u32) -> Result<Self> {
+        if raw == sys::STREAM_PER_THREAD {
+            let message = "the per-thread default stream is another stream on each thread, so it cannot be adopted";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let _bound = native.bind()?;
+        // SAFETY: the stream is live, and the call writes one handle.
+        if output(|context| unsafe { sys::cuStreamGetCtx(raw, context) })? != native.raw() {
+            return Err(Error::new(ErrorKind::WrongContext, "the stream was made in another native context"));
+        }
+        let ownership = if raw <= sys::STREAM_LEGACY { Ownership::Borrowed } else { ownership };
+        Ok(Self::new(native, raw, None, ownership, event_flags))
+    }
+
+    fn new(
+        native: Native,
+        raw: Handle,
+        partition: Option<Arc<Partition>>,
+        ownership: Ownership,
+        event_flags: u32,
+    ) -> Self {
+        let event_flags = event_flags | sys::EVENT_DISABLE_TIMING;
+        Self {
+            native,
+            raw,
+            timeline: EventTimeline::default(),
+            partition,
+            ownership,
+            event_flags,
+            capturing: false.into(),
+        }
+    }
+
+    /// Makes a driver call on this stream.
+    #[inline]
+    pub fn call(&self, call: impl Fn(Handle) -> Status) -> Result<Status> {
+        // The handle of the legacy default stream names no context: it means the current one's.
+        if self.raw <= sys::STREAM_LEGACY {
+            return self.native.call_bound(&|| call(self.raw));
+        }
+        self.native.call(|| call(self.raw))
+    }
+
+    pub fn wait_for(&self, other: &Self, number: u64) -> Result<()> {
+        other.timeline.with_event(other, number, |event| {
+            // SAFETY: the timeline keeps the event alive during this call.
+            self.call(|stream| unsafe { sys::cuStreamWaitEvent(stream, event as Handle, 0) })?.check()
+        })
+    }
+
+    pub fn begin_capture(&self) -> Result<()> {
+        // Settles the number while the stream can still be asked.
+        self.timeline.poll(self)?;
+        let mut capturing = self.capturing.write();
+        let _bound = self.native.bind()?;
+        // SAFETY: the stream is live.
+        unsafe { sys::cuStreamBeginCapture(self.raw, sys::CAPTURE_MODE_RELAXED) }.check()?;
+        *capturing = true;
+        Ok(())
+    }
+
+    pub fn end_capture(&self) -> Result<Graph> {
+        let mut capturing = self.capturing.write();
+        *capturing = false;
+        // SAFETY: the stream is live, and the call writes one handle.
+        let template = try_output(|graph| self.call(|stream| unsafe { sys::cuStreamEndCapture(stream, graph) }))?;
+        drop(capturing);
+        // SAFETY: the capture made the graph for this caller.
+        unsafe { Graph::captured(self.native, self.partition.clone(), template) }
+    }
+
+    /// Asks about, or waits for, the stream's work. A stream that is being captured has none.
+    fn query(&self, call: unsafe fn(Handle) -> Status) -> Result<bool> {
+        let capturing = self.capturing.read_recursive();
+        if *capturing {
+            return Ok(true);
+        }
+        let _relaxed = Relaxed::enter();
+        // SAFETY: the stream is live.
+        self.call(|stream| unsafe { call(stream) })?.ready()
+    }
+
+    fn query_event(&self, event: u64, call: unsafe fn(Handle) -> Status) -> Result<bool> {
+        let _relaxed = Relaxed::enter();
+        // SAFETY: the timeline passes only its own live events.
+        self.native.call(|| unsafe { call(event as Handle) })?.ready()
+    }
+}
+
+fn try_output(call: impl FnOnce(*mut Handle) -> Result<Status>) -> Result<Handle> {
+    let mut handle = 0;
+    call(&mut handle)?.check().map(|()| handle)
+}
+
+pub fn create_event(native: Native, flags: u32) -> Result<u64> {
+    let _bound = native.bind()?;
+    // SAFETY: the call writes one handle.
+    output(|event| unsafe { sys::cuEventCreate(event, flags) }).map(|event| event as u64)
+}
+
+impl EventDriver for Stream {
+    fn create_event(&self) -> Result<u64> {
+        create_event(self.native, self.event_flags)
+    }
+
+    fn record_event(&self, event: u64) -> Result<()> {
+        // SAFETY: the timeline passes only its own live events.
+        self.call(|stream| unsafe { sys::cuEventRecord(event as Handle, stream) })?.check()
+    }
+
+    fn event_ended(&self, event: u64) -> Result<bool> {
+        self.query_event(event, sys::cuEventQuery)
+    }
+
+    fn wait_event(&self, event: u64) -> Result<()> {
+        self.query_event(event, sys::cuEventSynchronize).map(drop)
+    }
+
+    fn stream_idle(&self) -> Result<bool> {
+        self.query(sys::cuStreamQuery)
+    }
+
+    fn wait_stream(&self) -> Result<()> {
+        self.query(sys::cuStreamSynchronize).map(drop)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        for event in self.timeline.take_events() {
+            // SAFETY: the timeline owned the event. The driver keeps waits on it valid.
+            self.native.release(|| unsafe { sys::cuEventDestroy(event as Handle) });
+        }
+        if self.ownership == Ownership::Owned {
+            let _exclusive = self.partition.as_ref().map(|partition| partition.lock());
+            // SAFETY: this stream owns the handle.
+            self.native.release(|| unsafe { sys::cuStreamDestroy(self.raw) });
+        }
+    }
+}
