@@ -1,0 +1,155 @@
+//! A launch on its way through the executor, and what the kernel sees of the device.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use ctxrt_hal::{DeclaredUse, Dim3, Error, ErrorKind, Launch, Result};
+use ctxrt_ptx::{Grid, Host, Kernel, Progress, Region};
+
+use crate::memory::Origin;
+use crate::module::{LoadedKernel, setup_error};
+use crate::stream::Stream;
+use crate::tenant::Tenant;
+
+/// What a context's kernels can hold from `malloc`: CUDA's default.
+const HEAP_BYTES: usize = 8 << 20;
+
+pub(crate) struct KernelRun {
+    grid: Grid,
+    begun: AtomicBool,
+    finished: AtomicBool,
+}
+
+impl KernelRun {
+    /// # Safety
+    /// The kernel is safe to run with these arguments.
+    pub unsafe fn new(stream: &Stream, kernel: &LoadedKernel, launch: &Launch<'_>) -> Result<Arc<Self>> {
+        let geometry = launch.geometry;
+        let threads = u32::try_from(geometry.block.count()).unwrap_or(u32::MAX);
+        let resident_blocks = kernel.occupancy(threads, geometry.shared_memory).saturating_mul(stream.units);
+        if geometry.cooperative && geometry.grid.count() > u64::from(resident_blocks) {
+            let blocks = geometry.grid.count();
+            let message = format!("a cooperative launch has {blocks} blocks, and {resident_blocks} can run at once");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let axes = |shape: Dim3| [shape.x, shape.y, shape.z];
+        let shape = ctxrt_ptx::Launch {
+            grid: axes(geometry.grid),
+            block: axes(geometry.block),
+            cluster: geometry.cluster.map(axes),
+            shared_bytes: geometry.shared_memory,
+            cooperative: geometry.cooperative,
+            arguments: lay_out(kernel.signature(), launch)?,
+            check_races: stream.tenant.machine.check_races,
+            read_only: read_only(launch.uses),
+            stack_bytes: stream.tenant.stack_bytes,
+            multiprocessors: stream.units,
+            resident_blocks,
+        };
+        // SAFETY: the caller vouches for the kernel.
+        let grid = unsafe { Grid::new(&kernel.instance, kernel.index, shape, stream.tenant.clone()) };
+        Ok(Arc::new(Self { grid: grid.map_err(setup_error)?, begun: false.into(), finished: false.into() }))
+    }
+
+    /// True the first time.
+    pub fn begin(&self) -> bool {
+        !self.begun.swap(true, Ordering::Relaxed)
+    }
+
+    pub fn parallelism(&self) -> u64 {
+        self.grid.parallelism()
+    }
+
+    /// Only one call gives `Finished`; the others then give `Idle`.
+    pub fn run(&self, time: Duration) -> Result<Progress> {
+        match self.grid.run(time) {
+            Ok(Progress::Finished) if self.finished.swap(true, Ordering::Relaxed) => Ok(Progress::Idle),
+            Ok(progress) => Ok(progress),
+            Err(fault) => Err(Error::new(ErrorKind::DeviceFault, fault.to_string())),
+        }
+    }
+}
+
+/// Moves each argument to the offset at which the kernel reads it.
+fn lay_out(kernel: &Kernel, launch: &Launch<'_>) -> Result<Vec<u8>> {
+    let mismatch = || {
+        let sizes: Vec<_> = kernel.parameters.iter().map(|parameter| parameter.size).collect();
+        Error::new(ErrorKind::InvalidArgument, format!("kernel `{}` takes arguments of {sizes:?} bytes", kernel.name))
+    };
+    let bytes = kernel.parameter_bytes as usize;
+    if launch.parameters.is_empty() {
+        // A packed block may end in a structure's padding.
+        return launch.arguments.get(..bytes).map(Vec::from).ok_or_else(mismatch);
+    }
+    if !launch.parameters.iter().map(|given| given.size).eq(kernel.parameters.iter().map(|taken| taken.size)) {
+        return Err(mismatch());
+    }
+    let mut block = vec![0; bytes];
+    for (given, taken) in launch.parameters.iter().zip(&kernel.parameters) {
+        let value = launch.arguments.get(given.offset as usize..).and_then(|rest| rest.get(..given.size as usize));
+        block[taken.offset as usize..][..taken.size as usize].copy_from_slice(value.ok_or_else(mismatch)?);
+    }
+    Ok(block)
+}
+
+/// What is declared as read, less what is also declared as written.
+fn read_only(uses: &[DeclaredUse]) -> Vec<Range<u64>> {
+    let ranges = |writes| {
+        let chosen = uses.iter().filter(move |declared| declared.writes == writes);
+        chosen.map(|declared| declared.address..declared.address.saturating_add(declared.bytes))
+    };
+    ranges(true).fold(ranges(false).collect(), |reads: Vec<_>, write| {
+        let outside = |read: Range<u64>| [read.start..read.end.min(write.start), read.start.max(write.end)..read.end];
+        reads.into_iter().flat_map(outside).filter(|part| !part.is_empty()).collect()
+    })
+}
+
+// SAFETY: a region that is not `freed` has its block as the owner, and a block's memory is initialised and valid while
+// it lives. A region with no owner is `freed`, so nothing in it is accessed.
+unsafe impl Host for Tenant {
+    fn find(&self, address: u64) -> Option<Region> {
+        let memory = &self.machine.memory;
+        let block = match memory.find(address) {
+            Some(block) => block,
+            None => match memory.nearest(address)? {
+                (span, true) => {
+                    return Some(Region { address: span.address, bytes: span.bytes, freed: true, owner: None });
+                }
+                (span, false) => memory.find(span.address)?,
+            },
+        };
+        Some(Region { address: block.span.address, bytes: block.span.bytes, freed: false, owner: Some(block) })
+    }
+
+    fn describe(&self, region: &Region) -> String {
+        match self.machine.memory.nearest(region.address) {
+            Some((span, _)) if span.address == region.address => span.to_string(),
+            _ => format!("the memory at {:#x}", region.address),
+        }
+    }
+
+    fn print(&self, text: &[u8]) {
+        Tenant::print(self, text);
+    }
+
+    fn allocate(&self, bytes: u64) -> u64 {
+        let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(1);
+        let charged = |used: usize| used.checked_add(bytes).filter(|used| *used <= HEAP_BYTES);
+        if self.heap_used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, charged).is_err() {
+            return 0;
+        }
+        self.machine.memory.allocate(self.id, Origin::Heap, bytes).unwrap_or_else(|_| {
+            self.heap_used.fetch_sub(bytes, Ordering::Relaxed);
+            0
+        })
+    }
+
+    fn free(&self, address: u64) -> bool {
+        let memory = &self.machine.memory;
+        let own = memory.find(address).is_some_and(|block| block.tenant == self.id);
+        let bytes = own.then(|| memory.free(address, Origin::Heap)).flatten();
+        bytes.map(|bytes| self.heap_used.fetch_sub(bytes, Ordering::Relaxed)).is_some()
+    }
+}

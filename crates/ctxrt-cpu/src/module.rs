@@ -1,0 +1,132 @@
+//! Loaded modules, and the process's cache of parsed ones.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ctxrt_hal::{Dim3, Error, ErrorKind, ImageFormat, KernelAttributes, KernelId, KernelInfo, Parameter, Result};
+use ctxrt_ptx::{Instance, Kernel, Module, SetupError};
+use parking_lot::Mutex;
+
+use crate::fatbin;
+
+const CACHED_MODULES: usize = 64;
+const CACHED_TEXT_BYTES: usize = 32 << 20;
+
+/// Texts and their modules, the most recently used first.
+static CACHE: Mutex<VecDeque<(Box<[u8]>, Module)>> = Mutex::new(VecDeque::new());
+
+fn parse(text: &[u8]) -> Result<Module> {
+    let take = |cache: &mut VecDeque<(Box<[u8]>, Module)>| {
+        cache.iter().position(|(known, _)| **known == *text).and_then(|index| cache.remove(index))
+    };
+    let mut cache = CACHE.lock();
+    let entry = match take(&mut cache) {
+        Some(entry) => entry,
+        None => {
+            drop(cache);
+            let module =
+                Module::parse(text).map_err(|error| Error::new(ErrorKind::InvalidModule, error.to_string()))?;
+            cache = CACHE.lock();
+            take(&mut cache).unwrap_or_else(|| (text.into(), module))
+        }
+    };
+    let module = entry.1.clone();
+    cache.push_front(entry);
+    let mut bytes = 0;
+    let fitting = cache.iter().take(CACHED_MODULES).take_while(|(text, _)| {
+        bytes += text.len();
+        bytes <= CACHED_TEXT_BYTES
+    });
+    let kept = fitting.count().max(1);
+    cache.truncate(kept);
+    Ok(module)
+}
+
+pub(crate) fn setup_error(error: SetupError) -> Error {
+    let message = error.to_string();
+    match error {
+        SetupError::Unsupported(_) => {
+            Error::new(ErrorKind::Unsupported, message).with_remedy("run this kernel on a GPU")
+        }
+        SetupError::Invalid(_) => Error::new(ErrorKind::InvalidArgument, message),
+        SetupError::OutOfMemory(_) => Error::new(ErrorKind::OutOfMemory, message),
+    }
+}
+
+/// What a [`KernelId`] points to.
+pub(crate) struct LoadedKernel {
+    pub instance: Instance,
+    pub index: usize,
+}
+
+impl LoadedKernel {
+    /// # Safety
+    /// `id` came from [`LoadedModule::kernel`], and that module outlives `'a`.
+    pub unsafe fn from_id<'a>(id: KernelId) -> &'a Self {
+        // SAFETY: the id is the address of an element of the module's `kernels`.
+        unsafe { &*std::ptr::with_exposed_provenance(id.0 as usize) }
+    }
+
+    pub fn signature(&self) -> &Kernel {
+        &self.instance.module().kernels()[self.index]
+    }
+
+    /// How many blocks one of an H100's multiprocessors would hold, if registers were no limit.
+    pub fn occupancy(&self, threads: u32, dynamic_shared: u32) -> u32 {
+        const BLOCKS: u32 = 32;
+        const WARPS: u32 = 64;
+        const SHARED: u32 = 228 << 10;
+        const RESERVED_SHARED: u32 = 1 << 10;
+        let signature = self.signature();
+        if threads == 0 || threads > signature.max_threads {
+            return 0;
+        }
+        let shared = signature.shared_bytes.saturating_add(dynamic_shared).saturating_add(RESERVED_SHARED);
+        BLOCKS.min(WARPS / threads.div_ceil(32)).min(SHARED / shared)
+    }
+}
+
+pub(crate) struct LoadedModule {
+    pub instance: Instance,
+    kernels: Box<[LoadedKernel]>,
+}
+
+impl LoadedModule {
+    pub fn new(image: &[u8]) -> Result<Arc<Self>> {
+        let text = match ImageFormat::of(image) {
+            ImageFormat::Ptx => Some(Cow::Borrowed(image)),
+            ImageFormat::Fatbin => fatbin::ptx(image)?,
+            ImageFormat::Elf => None,
+        };
+        let text = text.ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, "the image holds only machine code, and the CPU device runs only PTX")
+                .with_remedy("load PTX (`nvcc -ptx`) or a fatbin that holds some, or choose a GPU")
+        })?;
+        let module = parse(&text)?;
+        let instance = Instance::new(&module).map_err(setup_error)?;
+        let kernels = (0..module.kernels().len()).map(|index| LoadedKernel { instance: instance.clone(), index });
+        Ok(Arc::new(Self { kernels: kernels.collect(), instance }))
+    }
+
+    pub fn kernel(&self, name: &str) -> Result<KernelInfo> {
+        let index = self.instance.module().kernel_index(name);
+        let index =
+            index.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("the module has no kernel `{name}`")))?;
+        let kernel = &self.kernels[index];
+        let signature = kernel.signature();
+        if let Some(unsupported) = &signature.unsupported {
+            return Err(setup_error(SetupError::Unsupported(unsupported.clone())));
+        }
+        let shape = |[x, y, z]: [u32; 3]| Dim3::new(x, y, z);
+        let mut attributes = KernelAttributes::default();
+        attributes.max_threads_per_block = signature.max_threads;
+        attributes.required_block = signature.required_block.map(shape);
+        attributes.required_cluster = signature.required_cluster.map(shape);
+        attributes.static_shared_memory = signature.shared_bytes;
+        attributes.local_memory = signature.local_bytes;
+        let parameters = signature.parameters.iter().map(|slot| Parameter { offset: slot.offset, size: slot.size });
+        let id = KernelId(std::ptr::from_ref(kernel).expose_provenance() as u64);
+        Ok(KernelInfo { id, parameters: Some(parameters.collect()), attributes })
+    }
+}

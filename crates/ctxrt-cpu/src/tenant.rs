@@ -1,0 +1,80 @@
+//! The part of a context that its running work needs.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use ctxrt_hal::{Error, ErrorKind, Result, Settings, WaitPolicy};
+use ctxrt_ptx::{Launch, limits};
+use parking_lot::Mutex;
+
+use crate::device::{Machine, unique_id};
+
+const DEFAULT_PRINTF_BUFFER: usize = 1 << 20;
+
+pub(crate) struct Tenant {
+    pub id: u64,
+    pub machine: Arc<Machine>,
+    pub stack_bytes: u32,
+    pub wait_policy: Option<WaitPolicy>,
+    /// Bytes that kernels hold from `malloc`.
+    pub heap_used: AtomicUsize,
+    closed: AtomicBool,
+    printed: Mutex<Vec<u8>>,
+    printf_buffer: usize,
+}
+
+impl Tenant {
+    pub fn new(machine: Arc<Machine>, settings: Settings) -> Result<Self> {
+        let stack_bytes = match settings.stack_size {
+            None => Launch::default().stack_bytes,
+            Some(bytes) if bytes <= limits::LOCAL_BYTES as usize => bytes as u32,
+            Some(bytes) => {
+                let message = format!("a stack of {bytes} bytes is above the limit of {}", limits::LOCAL_BYTES);
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+        };
+        Ok(Self {
+            id: unique_id(),
+            machine,
+            stack_bytes,
+            wait_policy: settings.wait_policy,
+            heap_used: AtomicUsize::new(0),
+            closed: AtomicBool::new(false),
+            printed: Mutex::default(),
+            printf_buffer: settings.printf_buffer.unwrap_or(DEFAULT_PRINTF_BUFFER),
+        })
+    }
+
+    /// Makes running work stop at the end of its time slice.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+
+    /// Whether work must no longer run.
+    pub fn stopped(&self) -> bool {
+        self.closed.load(Ordering::Acquire) || self.machine.latch.check().is_err()
+    }
+
+    /// Keeps a kernel's output for the next flush. A full buffer is written out early, so nothing is lost.
+    pub fn print(&self, text: &[u8]) {
+        let mut printed = self.printed.lock();
+        printed.extend_from_slice(text);
+        if printed.len() > self.printf_buffer {
+            write_out(&mut printed);
+        }
+    }
+
+    pub fn flush(&self) {
+        write_out(&mut self.printed.lock());
+    }
+}
+
+fn write_out(printed: &mut Vec<u8>) {
+    if !printed.is_empty() {
+        let mut stdout = std::io::stdout().lock();
+        // As with C's `printf`, a closed standard output is no failure of the kernel.
+        let _ = stdout.write_all(printed).and_then(|()| stdout.flush());
+        printed.clear();
+    }
+}
