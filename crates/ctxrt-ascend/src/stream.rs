@@ -1,0 +1,349 @@
+//! A stream: queuing commands, capturing them, and learning how far they have got.
+//!
+//! Waits poll instead of blocking in CANN. CANN lets other streams run on after a fault, so a blocked wait would miss
+//! one; and it may report a fault only once, which is safe only if a single thread at a time asks.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+use std::{mem, ptr};
+
+use ctxrt_hal::{
+    Command, Error, ErrorKind, EventDriver, EventTimeline, Launch, MemoryKind, Ownership, Place, Result, poll_until,
+};
+use parking_lot::{Mutex, RwLock};
+
+use crate::abi::*;
+use crate::arguments::Block;
+use crate::context::object;
+use crate::memory;
+use crate::module::Kernel;
+use crate::native::Native;
+
+/// The device memory through which pinned memory is copied and filled. CANN has no queued copy between host addresses,
+/// and does not promise to queue a fill of them.
+const BOUNCE_BYTES: usize = 1 << 20;
+/// A stream that nobody polls checks its own progress each time it holds this many more argument blocks.
+const PROGRESS_INTERVAL: usize = 4096;
+
+/// What queued work points at.
+#[derive(Default)]
+struct Kept {
+    /// With their launch's number. CANN is not known to have copied a block by the time its launch returns.
+    arguments: VecDeque<(u64, Block)>,
+    bounce: Option<Handle>,
+}
+
+impl Kept {
+    fn bounce(&mut self, api: &Api) -> Result<Handle> {
+        match self.bounce {
+            Some(bounce) => Ok(bounce),
+            None => Ok(*self.bounce.insert(memory::allocate_device(api, BOUNCE_BYTES)?)),
+        }
+    }
+
+    /// # Safety
+    /// The work has ended, or will never run.
+    unsafe fn release(self, api: &Api) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        self.bounce.map_or(Ok(()), |bounce| unsafe { api.aclrtFree(bounce) })
+    }
+}
+
+pub struct Graph {
+    model: Handle,
+    kept: Kept,
+}
+
+impl Graph {
+    /// # Safety
+    /// No run of the graph is pending.
+    pub unsafe fn destroy(self, api: &Api) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { api.aclmdlRIDestroy(self.model).and(self.kept.release(api)) }
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    running: Kept,
+    /// Goes to the graph, which can outlive the stream and run on others.
+    captured: Kept,
+}
+
+pub struct Stream {
+    raw: Handle,
+    ownership: Ownership,
+    timeline: EventTimeline,
+    ended: AtomicU64,
+    /// Held around every call that queues, since CANN does not say that two threads may queue at once.
+    queue: Mutex<Queue>,
+    /// Read-locked around queries, which would spoil a capture.
+    capturing: RwLock<bool>,
+}
+
+impl Stream {
+    pub fn new(raw: Handle, ownership: Ownership) -> Self {
+        let (timeline, ended, queue, capturing) = Default::default();
+        Self { raw, ownership, timeline, ended, queue, capturing }
+    }
+
+    pub fn raw(&self) -> Handle {
+        self.raw
+    }
+
+    /// Runs `calls` with the stream's context current.
+    pub fn bound<T>(&self, native: &Native, calls: impl FnOnce(&Bound<'_>) -> Result<T>) -> Result<T> {
+        native.bound(|api| calls(&Bound { api, native, stream: self }))
+    }
+
+    /// Uses up a number, once its command has been queued or has failed.
+    pub fn submitted(&self, number: u64) {
+        if number != 0 {
+            self.timeline.submitted(number);
+        }
+    }
+
+    /// # Safety
+    /// The stream's commands have ended, and `native` is its context.
+    pub unsafe fn destroy(mut self, native: &Native) {
+        let events = self.timeline.take_events();
+        let kept = mem::take(&mut self.queue.get_mut().running);
+        // Nobody is left to hear of a failure, and each release is worth trying whatever became of the others.
+        // SAFETY: all of these are ours and idle; CANN lets events go while waits on them are pending.
+        let _ = native.bound(|api| unsafe {
+            for event in events {
+                let _ = api.aclrtDestroyEvent(Handle::from_bits(event));
+            }
+            let _ = kept.release(api);
+            if self.ownership == Ownership::Owned { api.aclrtDestroyStream(self.raw) } else { Ok(()) }
+        });
+    }
+}
+
+/// A stream whose context is current.
+pub struct Bound<'a> {
+    api: &'a Api,
+    native: &'a Native,
+    stream: &'a Stream,
+}
+
+impl Bound<'_> {
+    /// # Safety
+    /// The command's ids and addresses are live, and of this context.
+    pub unsafe fn submit(&self, number: u64, command: &Command<'_>) -> Result<()> {
+        let (api, raw) = (self.api, self.stream.raw);
+        let mut queue = self.stream.queue.lock();
+        let kept = if number == 0 { &mut queue.captured } else { &mut queue.running };
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match *command {
+                Command::Nothing => Ok(()),
+                Command::Launch(launch) => self.launch(kept, number, &launch),
+                Command::Copy { to, from, bytes } => self.copy(kept, to, from, bytes),
+                Command::Fill { to, pattern, width: 1, count } => self.fill(kept, to, pattern as u8, count),
+                Command::Fill { .. } => Err(Error::unsupported("fills wider than a byte")),
+                Command::Write { .. } => Err(Error::unsupported("writes that carry their data")),
+                Command::Timestamp(timer) => api.aclrtRecordEvent(Handle::from_bits(timer.0), raw),
+                Command::Graph(graph) => api.aclmdlRIExecuteAsync(object::<Graph>(graph.0).model, raw),
+            }?;
+        }
+        let held = queue.running.arguments.len();
+        drop(queue);
+        if matches!(command, Command::Launch(_)) && number != 0 && held.is_multiple_of(PROGRESS_INTERVAL) {
+            // The launch is queued, so it must not be reported as failed. A fault is latched for the next call.
+            let _ = self.mark().and_then(|()| self.poll());
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, kept: &mut Kept, number: u64, launch: &Launch<'_>) -> Result<()> {
+        let ended = self.stream.ended.load(Ordering::Acquire);
+        while number != 0 && kept.arguments.front().is_some_and(|(launch, _)| *launch <= ended) {
+            kept.arguments.pop_front();
+        }
+        // SAFETY: the id is live.
+        let kernel = unsafe { object::<Kernel>(launch.kernel.0) };
+        let mut block = kernel.layout.block(launch)?;
+        // SAFETY: the block has this size, and is kept until the launch has ended.
+        unsafe {
+            self.api.aclrtLaunchKernelWithHostArgs(
+                kernel.function,
+                launch.geometry.grid.x,
+                self.stream.raw,
+                ptr::null_mut(),
+                block.as_mut_ptr().cast(),
+                size_of_val(&*block),
+                ptr::null_mut(),
+                0,
+            )
+        }?;
+        kept.arguments.push_back((number, block));
+        Ok(())
+    }
+
+    unsafe fn copy(&self, kept: &mut Kept, to: Place, from: Place, bytes: usize) -> Result<()> {
+        // SAFETY: both ranges are live, and no piece is larger than the bounce buffer.
+        unsafe {
+            let kind = match (from.kind, to.kind) {
+                (MemoryKind::Device, MemoryKind::Device) => ACL_MEMCPY_DEVICE_TO_DEVICE,
+                (MemoryKind::Device, _) => ACL_MEMCPY_DEVICE_TO_HOST,
+                (_, MemoryKind::Device) => ACL_MEMCPY_HOST_TO_DEVICE,
+                _ => {
+                    let bounce = kept.bounce(self.api)?.bits();
+                    return pieces(bytes).try_for_each(|(offset, bytes)| {
+                        self.transfer(bounce, from.address + offset, bytes, ACL_MEMCPY_HOST_TO_DEVICE)?;
+                        self.transfer(to.address + offset, bounce, bytes, ACL_MEMCPY_DEVICE_TO_HOST)
+                    });
+                }
+            };
+            self.transfer(to.address, from.address, bytes, kind)
+        }
+    }
+
+    unsafe fn fill(&self, kept: &mut Kept, to: Place, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the range is live, and no piece is larger than the bounce buffer.
+        unsafe {
+            let set = |to, bytes| self.api.aclrtMemsetAsync(to, bytes, value.into(), bytes, self.stream.raw);
+            if to.kind == MemoryKind::Device {
+                return set(Handle::from_bits(to.address), bytes);
+            }
+            let bounce = kept.bounce(self.api)?;
+            set(bounce, bytes.min(BOUNCE_BYTES))?;
+            pieces(bytes).try_for_each(|(offset, bytes)| {
+                self.transfer(to.address + offset, bounce.bits(), bytes, ACL_MEMCPY_DEVICE_TO_HOST)
+            })
+        }
+    }
+
+    unsafe fn transfer(&self, to: u64, from: u64, bytes: usize, kind: aclrtMemcpyKind) -> Result<()> {
+        let (to, from) = (Handle::from_bits(to), Handle::from_bits(from));
+        // SAFETY: the caller passes live ranges.
+        unsafe { self.api.aclrtMemcpyAsync(to, bytes, from.0, bytes, kind, self.stream.raw) }
+    }
+
+    pub fn mark(&self) -> Result<()> {
+        self.stream.timeline.mark(self)
+    }
+
+    /// `other` is a stream of the same context.
+    pub fn wait_on_device(&self, other: &Stream, number: u64) -> Result<()> {
+        other.timeline.with_event(&Bound { stream: other, ..*self }, number, |event| {
+            let _queue = self.stream.queue.lock();
+            // SAFETY: the stream and the event are live.
+            unsafe { self.api.aclrtStreamWaitEvent(self.stream.raw, Handle::from_bits(event)) }
+        })
+    }
+
+    pub fn poll(&self) -> Result<u64> {
+        self.native.device().fault.check()?;
+        let ended = self.stream.timeline.poll(self)?;
+        self.stream.ended.fetch_max(ended, Ordering::AcqRel);
+        Ok(ended)
+    }
+
+    pub fn wait(&self, number: u64, deadline: Option<Instant>) -> Result<u64> {
+        let mut ended = self.poll()?;
+        if ended < number && deadline.is_none_or(|deadline| deadline > Instant::now()) {
+            // Without an event, work that other threads queue meanwhile could keep the stream busy for ever.
+            self.stream.timeline.with_event(self, number, |_| Ok(()))?;
+            poll_until(deadline, || {
+                ended = self.poll()?;
+                Ok(ended >= number)
+            })?;
+        }
+        Ok(ended)
+    }
+
+    pub fn begin_capture(&self) -> Result<()> {
+        // Lets the timeline see that the stream is idle, so that it records no event into the capture.
+        self.poll()?;
+        let mut capturing = self.stream.capturing.write();
+        // SAFETY: the stream is live.
+        unsafe { self.api.aclmdlRICaptureBegin(self.stream.raw, ACL_MODEL_RI_CAPTURE_MODE_RELAXED) }?;
+        *capturing = true;
+        Ok(())
+    }
+
+    pub fn end_capture(&self) -> Result<Graph> {
+        let mut model = Handle::NULL;
+        // SAFETY: the stream is live, and the output is valid.
+        let ended = unsafe { self.api.aclmdlRICaptureEnd(self.stream.raw, &mut model) };
+        *self.stream.capturing.write() = false;
+        let kept = mem::take(&mut self.stream.queue.lock().captured);
+        match ended {
+            Ok(()) => Ok(Graph { model, kept }),
+            Err(failure) => {
+                // SAFETY: the captured work will never run.
+                let _ = unsafe { kept.release(self.api) };
+                Err(failure)
+            }
+        }
+    }
+}
+
+// CANN is not known to report a failed task through its queries, so each "ended" is confirmed by a wait.
+impl EventDriver for Bound<'_> {
+    fn create_event(&self) -> Result<u64> {
+        create_event(self.api, ACL_EVENT_SYNC)
+    }
+
+    fn record_event(&self, event: u64) -> Result<()> {
+        let _queue = self.stream.queue.lock();
+        // SAFETY: the stream and the event are live.
+        unsafe { self.api.aclrtRecordEvent(Handle::from_bits(event), self.stream.raw) }
+    }
+
+    fn event_ended(&self, event: u64) -> Result<bool> {
+        let (event, mut status) = (Handle::from_bits(event), ACL_EVENT_RECORDED_STATUS_NOT_READY);
+        // SAFETY: the event is live, and the output is valid.
+        unsafe { self.api.aclrtQueryEventStatus(event, &mut status) }?;
+        if status != ACL_EVENT_RECORDED_STATUS_COMPLETE {
+            return Ok(false);
+        }
+        // SAFETY: the event is live.
+        self.native.collect_faults(|| unsafe { self.api.aclrtSynchronizeEvent(event) })?;
+        // Asks the stream too where that needs no waiting, in case only it tells.
+        self.stream_idle().map(|_| true)
+    }
+
+    fn wait_event(&self, event: u64) -> Result<()> {
+        poll_until(None, || self.event_ended(event)).map(drop)
+    }
+
+    fn stream_idle(&self) -> Result<bool> {
+        let capturing = self.stream.capturing.read();
+        if *capturing {
+            return Ok(true);
+        }
+        let mut status = ACL_STREAM_STATUS_NOT_READY;
+        // SAFETY: the stream is live, and the output is valid.
+        unsafe { self.api.aclrtStreamQuery(self.stream.raw, &mut status) }?;
+        if status != ACL_STREAM_STATUS_COMPLETE {
+            return Ok(false);
+        }
+        // The shortest time-out that CANN takes, since more work may have been queued since the query.
+        // SAFETY: the stream is live.
+        match self.native.collect_faults(|| unsafe { self.api.aclrtSynchronizeStreamWithTimeout(self.stream.raw, 1) }) {
+            Err(failure) if failure.kind() == ErrorKind::TimedOut => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    fn wait_stream(&self) -> Result<()> {
+        poll_until(None, || self.stream_idle()).map(drop)
+    }
+}
+
+/// Only the `Ex` kind of event can be recorded again while waits on its earlier record are pending.
+pub fn create_event(api: &Api, flags: u32) -> Result<u64> {
+    let mut event = Handle::NULL;
+    // SAFETY: the output is valid.
+    unsafe { api.aclrtCreateEventExWithFlag(&mut event, flags) }?;
+    Ok(event.bits())
+}
+
+/// The offset and length of each trip through the bounce buffer.
+fn pieces(bytes: usize) -> impl Iterator<Item = (u64, usize)> {
+    (0..bytes).step_by(BOUNCE_BYTES).map(move |offset| (offset as u64, BOUNCE_BYTES.min(bytes - offset)))
+}
