@@ -1,0 +1,151 @@
+//! The exported functions, and what they have in common: counting, injected failures and error text.
+//!
+//! Handles are numbers that are never reused, so a stale one is always noticed.
+
+#![allow(non_snake_case, reason = "CANN's names")]
+
+/// Exports functions whose bodies return an [`Outcome`].
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+            $crate::cann::serve(stringify!($name), || $body)
+        }
+    )*};
+}
+
+pub mod codes;
+mod context;
+mod event;
+mod graph;
+mod kernel;
+mod memory;
+pub mod remote;
+#[cfg(test)]
+mod rules;
+mod settings;
+mod state;
+mod stream;
+mod system;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::panic::{self, AssertUnwindSafe};
+
+use ctxrt_hal::ErrorKind;
+use parking_lot::Mutex;
+
+use codes::*;
+use state::state;
+
+type Id = u64;
+type Outcome<T = ()> = Result<T, Refusal>;
+/// A C output parameter.
+type Out<'a, T> = Option<&'a mut T>;
+
+struct Refusal(i32, String);
+
+impl From<ctxrt_hal::Error> for Refusal {
+    fn from(error: ctxrt_hal::Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::OutOfMemory => MEMORY_ALLOCATION,
+            ErrorKind::DeviceFault => AICORE_EXCEPTION,
+            ErrorKind::Unsupported => FEATURE_NOT_SUPPORT,
+            _ => PARAM_INVALID,
+        };
+        Self(code, error.to_string())
+    }
+}
+
+fn refuse<T>(code: i32, reason: impl Into<String>) -> Outcome<T> {
+    Err(Refusal(code, reason.into()))
+}
+
+/// Refuses a call that no correct caller makes, and records it: the caller may be ignoring the code.
+fn breach<T>(code: i32, reason: &str) -> Outcome<T> {
+    LEDGER.lock().misuse.push(format!("{}: {reason}", SERVING.get()));
+    refuse(code, reason)
+}
+
+fn required<T>(output: Out<'_, T>) -> Outcome<&mut T> {
+    output.map_or_else(|| breach(INVALID_PARAM, "an output is null"), Ok)
+}
+
+struct PlannedFailure {
+    /// Empty for any.
+    function: String,
+    calls_left: u64,
+    code: i32,
+}
+
+struct Ledger {
+    calls: BTreeMap<&'static str, u64>,
+    misuse: Vec<String>,
+    planned: Option<PlannedFailure>,
+    failed: &'static str,
+}
+
+static LEDGER: Mutex<Ledger> =
+    Mutex::new(Ledger { calls: BTreeMap::new(), misuse: Vec::new(), planned: None, failed: "" });
+
+thread_local! {
+    static SERVING: Cell<&'static str> = const { Cell::new("") };
+    static ERROR_TEXT: RefCell<String> = const { RefCell::new(String::new()) };
+    static LENT_TEXT: RefCell<CString> = RefCell::default();
+}
+
+fn serve(function: &'static str, body: impl FnOnce() -> Outcome) -> i32 {
+    SERVING.set(function);
+    let served = panic::catch_unwind(AssertUnwindSafe(|| admit(function).and_then(|()| body())));
+    match served.unwrap_or_else(|_| breach(INTERNAL_ERROR, "the stand-in panicked")) {
+        Ok(()) => 0,
+        Err(Refusal(code, reason)) => {
+            // The text piles up until somebody reads it.
+            let _ = ERROR_TEXT.try_with(|text| text.borrow_mut().push_str(&format!("{reason}\n")));
+            code
+        }
+    }
+}
+
+fn admit(function: &'static str) -> Outcome {
+    {
+        let mut ledger = LEDGER.lock();
+        *ledger.calls.entry(function).or_default() += 1;
+        let releases = ["Destroy", "Free", "UnLoad", "Unregister", "Reset"].iter().any(|verb| function.contains(verb));
+        if let Some(planned) = &mut ledger.planned
+            && (planned.function == function || planned.function.is_empty() && !releases)
+        {
+            planned.calls_left -= 1;
+            if let Some(planned) = ledger.planned.take_if(|planned| planned.calls_left == 0) {
+                ledger.failed = function;
+                return refuse(planned.code, "injected failure");
+            }
+        }
+    }
+    let state = state();
+    if state.settings.stub {
+        return refuse(COMPILING_STUB_MODE, "");
+    }
+    if !state.initialised && !matches!(function, "aclInit" | "aclrtGetVersion" | "aclsysGetVersionStr") {
+        return breach(UNINITIALIZE, "called before aclInit");
+    }
+    Ok(())
+}
+
+/// A string that lasts until this thread is lent another.
+fn lend(text: &str) -> *const c_char {
+    let lent = LENT_TEXT.try_with(|lent| {
+        *lent.borrow_mut() = CString::new(text.replace('\0', " ")).unwrap_or_default();
+        lent.borrow().as_ptr()
+    });
+    lent.unwrap_or(c"".as_ptr())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn aclGetRecentErrMsg() -> *const c_char {
+    match ERROR_TEXT.try_with(RefCell::take) {
+        Ok(text) if !text.is_empty() => lend(&text),
+        _ => std::ptr::null(),
+    }
+}
