@@ -34,6 +34,12 @@ pub unsafe trait Host: Send + Sync {
         format!("the buffer at {:#x}", region.address)
     }
 
+    /// Under race checking, hears of each run of adjacent bytes that a warp is about to read or write in one of these
+    /// allocations. An error becomes a [`FaultKind::Race`](crate::FaultKind::Race) with that text.
+    fn accessed(&self, _address: u64, _bytes: u64, _write: bool) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Takes the output of one `printf`.
     fn print(&self, text: &[u8]);
 
