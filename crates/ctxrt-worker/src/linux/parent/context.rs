@@ -1,0 +1,231 @@
+//! The back-end contract, forwarded to a worker.
+//!
+//! A stream's id is its address in this process. Every other id is the worker's, and only ever goes back to it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ctxrt_hal::{
+    Allocation, Capabilities, Command, Context, Error, ErrorKind, FaultLatch, GraphId, KernelId, KernelInfo,
+    MemoryKind, ModuleId, ModuleInfo, PartitionId, Priority, Result, Settings, StreamId, TimerId, WaitPolicy,
+};
+use parking_lot::Mutex;
+
+use super::link::Link;
+use super::monitor::{self, Owner};
+use super::stream::Stream;
+use crate::linux::channel::Channel;
+use crate::linux::mapping::Mapping;
+use crate::linux::protocol::{NO_ANSWER, Record, Request};
+
+/// Many times what a driver takes on a machine that is full of GPUs.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
+/// Above every device's limit on a kernel's arguments.
+const MOST_ARGUMENT_BYTES: u64 = 1 << 20;
+/// Above every device's memory.
+const LARGEST_GLOBAL: usize = 1 << 40;
+
+pub(super) struct RemoteContext {
+    owner: Owner,
+    capabilities: Capabilities,
+    managed_memory: bool,
+    wait_policy: Option<WaitPolicy>,
+    /// Host memory, by its address in this process.
+    mappings: Mutex<HashMap<usize, Mapping>>,
+}
+
+impl RemoteContext {
+    pub fn open(owner: Owner, device: &str, settings: Settings) -> Result<Self> {
+        owner.link.abort_at(Some(Instant::now() + OPEN_TIMEOUT));
+        let opened = owner.link.call(Request::Open { device, settings });
+        owner.link.abort_at(None);
+        let (capabilities, managed_memory) = opened.map_err(|error| match error.kind() {
+            ErrorKind::Aborted => {
+                Error::new(ErrorKind::Driver, format!("the worker process did not open its device in {OPEN_TIMEOUT:?}"))
+            }
+            _ => error,
+        })?;
+        Ok(Self { owner, capabilities, managed_memory, wait_policy: settings.wait_policy, mappings: Mutex::default() })
+    }
+
+    fn link(&self) -> &Link {
+        &self.owner.link
+    }
+
+    /// # Safety
+    /// `id` is a live stream of this context.
+    unsafe fn stream(&self, id: StreamId) -> &Stream {
+        // SAFETY: the id is the address of a stream that the link holds.
+        unsafe { &*std::ptr::with_exposed_provenance(id.0 as usize) }
+    }
+
+    /// A failure here can only be a fault, which the latch has.
+    fn destroy(&self, request: Request<'_>) {
+        let _ = self.link().call::<()>(request);
+    }
+
+    fn check_range(&self, address: u64, bytes: usize, alignment: usize) -> Result<()> {
+        if address != 0 && address.is_multiple_of(alignment as u64) && address.checked_add(bytes as u64).is_some() {
+            return Ok(());
+        }
+        Err(self.link().violation("an impossible address"))
+    }
+
+    fn allocate_on_device(&self, bytes: usize) -> Result<u64> {
+        let allocate = || self.link().call(Request::Allocate { bytes });
+        match allocate() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && monitor::await_dying() => allocate(),
+            outcome => outcome,
+        }
+    }
+}
+
+// SAFETY: the worker reports a number only after its own context has. Host memory is a mapping that this context owns
+// and that the worker cannot shrink, so it stays valid until it is freed, whatever becomes of the worker.
+unsafe impl Context for RemoteContext {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn fault_latch(&self) -> Arc<FaultLatch> {
+        self.link().latch.clone()
+    }
+
+    fn probe(&self) -> Result<()> {
+        // The worker watches all queued work, and reports a fault without being asked.
+        self.link().latch.check()
+    }
+
+    unsafe fn create_stream(&self, priority: Priority, _partition: Option<PartitionId>) -> Result<StreamId> {
+        let (channel, file) = Channel::create()?;
+        let key = self.link().ticket();
+        self.link().call_with::<()>(Request::CreateStream { key, priority }, Some(&file))?;
+        let stream = Arc::new(Stream::new(key, channel));
+        let id = StreamId(Arc::as_ptr(&stream).expose_provenance() as u64);
+        self.link().streams.lock().insert(key, stream);
+        Ok(id)
+    }
+
+    unsafe fn destroy_stream(&self, stream: StreamId) {
+        // SAFETY: the caller passes live ids.
+        let key = unsafe { self.stream(stream) }.key;
+        self.destroy(Request::DestroyStream { key });
+        self.link().streams.lock().remove(&key);
+    }
+
+    unsafe fn submit(&self, stream: StreamId, number: u64, command: &Command<'_>) -> Result<()> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.submit(self.link(), number, command)
+    }
+
+    unsafe fn mark(&self, stream: StreamId) -> Result<()> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.mark();
+        self.probe()
+    }
+
+    unsafe fn wait_on_device(&self, stream: StreamId, other: StreamId, number: u64) -> Result<()> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream).wait_for(self.link(), self.stream(other), number) }
+    }
+
+    unsafe fn poll(&self, stream: StreamId) -> Result<u64> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.poll(self.link())
+    }
+
+    unsafe fn wait(&self, stream: StreamId, number: u64, deadline: Option<Instant>) -> Result<u64> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.wait(self.link(), number, deadline, self.wait_policy)
+    }
+
+    fn create_timer(&self) -> Result<TimerId> {
+        self.link().call(Request::CreateTimer)
+    }
+
+    unsafe fn destroy_timer(&self, timer: TimerId) {
+        self.destroy(Request::DestroyTimer { timer });
+    }
+
+    unsafe fn elapsed(&self, start: TimerId, end: TimerId) -> Result<Duration> {
+        self.link().call(Request::Elapsed { start, end }).map(Duration::from_nanos)
+    }
+
+    fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Allocation> {
+        let (address, mapping) = match kind {
+            MemoryKind::Device => (self.allocate_on_device(bytes)?, None),
+            MemoryKind::Managed if !self.managed_memory => return Err(Error::unsupported("managed memory")),
+            _ => {
+                let (mapping, file) = Mapping::create(bytes)?;
+                (self.link().call_with(Request::Share { bytes }, Some(&file))?, Some(mapping))
+            }
+        };
+        self.check_range(address, bytes, self.capabilities.alignment)?;
+        let host_address = mapping.as_ref().map_or(0, Mapping::address);
+        self.mappings.lock().extend(mapping.map(|mapping| (host_address, mapping)));
+        Ok(Allocation { kind, address, host_address, bytes })
+    }
+
+    unsafe fn free(&self, allocation: Allocation) {
+        if self.capabilities.suballocation {
+            self.destroy(Request::Free { allocation });
+        } else {
+            let _ = self.link().send(NO_ANSWER, Request::Free { allocation }, None);
+        }
+        let mapping = self.mappings.lock().remove(&allocation.host_address);
+        drop(mapping);
+    }
+
+    fn memory_info(&self) -> Result<(usize, usize)> {
+        self.link().call(Request::MemoryInfo).map(|(free, total): (usize, usize)| (free.min(total), total))
+    }
+
+    fn load_module(&self, image: &[u8], optimization: Option<u32>) -> Result<ModuleInfo> {
+        self.link().call(Request::LoadModule { image, optimization })
+    }
+
+    unsafe fn unload_module(&self, module: ModuleId) {
+        self.destroy(Request::UnloadModule { module });
+    }
+
+    unsafe fn kernel(&self, module: ModuleId, name: &str) -> Result<KernelInfo> {
+        let kernel: KernelInfo = self.link().call(Request::Kernel { module, name })?;
+        let ends = kernel.parameters.iter().flatten().map(|slot| u64::from(slot.offset) + u64::from(slot.size));
+        if ends.max() > Some(MOST_ARGUMENT_BYTES) {
+            return Err(self.link().violation("an impossible kernel signature"));
+        }
+        Ok(kernel)
+    }
+
+    unsafe fn global(&self, module: ModuleId, name: &str) -> Result<(u64, usize)> {
+        let (address, bytes) = self.link().call(Request::Global { module, name })?;
+        if bytes > LARGEST_GLOBAL {
+            return Err(self.link().violation("an impossible size"));
+        }
+        self.check_range(address, bytes, 1).map(|()| (address, bytes))
+    }
+
+    unsafe fn occupancy(&self, kernel: KernelId, threads: u32, shared_memory: u32) -> Result<u32> {
+        self.link().call(Request::Occupancy { kernel, threads, shared_memory })
+    }
+
+    unsafe fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.ask(self.link(), Record::BeginCapture)
+    }
+
+    unsafe fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
+        // SAFETY: the caller passes live ids.
+        unsafe { self.stream(stream) }.ask(self.link(), Record::EndCapture)
+    }
+
+    unsafe fn destroy_graph(&self, graph: GraphId) {
+        self.destroy(Request::DestroyGraph { graph });
+    }
+
+    fn abort_at(&self, deadline: Option<Instant>) -> Result<()> {
+        self.link().abort_at(deadline);
+        Ok(())
+    }
+}

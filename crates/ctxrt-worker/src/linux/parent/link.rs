@@ -1,0 +1,158 @@
+//! The connection to one worker: questions that await answers, and the fault that ends them all.
+
+use std::collections::HashMap;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ctxrt_hal::{Error, ErrorKind, FaultLatch, Result};
+use parking_lot::{Condvar, Mutex};
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::stream::Stream;
+use crate::linux::protocol::{NO_ANSWER, Request, Ticket};
+use crate::linux::socket;
+use crate::linux::wire::{self, Wire};
+
+pub(super) const REPLACE: &str = "build a new context; the others are unharmed";
+/// How long an abort waits for the killed process to go. A driver can hold it for longer.
+const ABORT_PATIENCE: Duration = Duration::from_millis(900);
+
+#[derive(Default)]
+struct Life {
+    deadline: Option<Instant>,
+    reaped: bool,
+}
+
+pub(super) struct Link {
+    pub latch: Arc<FaultLatch>,
+    pub socket: UnixStream,
+    /// Makes the monitor look at the deadline again.
+    pub nudge: OwnedFd,
+    /// By key.
+    pub streams: Mutex<HashMap<u64, Arc<Stream>>>,
+    sending: Mutex<()>,
+    next_ticket: AtomicU64,
+    answers: Mutex<HashMap<Ticket, Option<Vec<u8>>>>,
+    answered: Condvar,
+    life: Mutex<Life>,
+    reaped: Condvar,
+}
+
+impl Link {
+    pub fn new(socket: UnixStream) -> std::io::Result<Self> {
+        Ok(Self {
+            latch: Arc::default(),
+            socket,
+            nudge: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            streams: Mutex::default(),
+            sending: Mutex::default(),
+            next_ticket: AtomicU64::new(NO_ANSWER + 1),
+            answers: Mutex::default(),
+            answered: Condvar::new(),
+            life: Mutex::default(),
+            reaped: Condvar::new(),
+        })
+    }
+
+    /// A number that this link has not given out before.
+    pub fn ticket(&self) -> Ticket {
+        self.next_ticket.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn call<T: for<'a> Wire<'a>>(&self, request: Request<'_>) -> Result<T> {
+        self.call_with(request, None)
+    }
+
+    pub fn call_with<T: for<'a> Wire<'a>>(&self, request: Request<'_>, file: Option<&OwnedFd>) -> Result<T> {
+        self.ask(|ticket| self.send(ticket, request, file))
+    }
+
+    pub fn send(&self, ticket: Ticket, request: Request<'_>, file: Option<&OwnedFd>) -> Result<()> {
+        self.latch.check()?;
+        let mut frame = Vec::new();
+        wire::frame(&(ticket, request), &mut frame);
+        let _sending = self.sending.lock();
+        match socket::send(&self.socket, &frame, file) {
+            // The monitor is about to find out why the worker went.
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => Ok(()),
+            Err(cause) => Err(self.end(lost(format!("the worker process cannot be reached: {cause}")))),
+            Ok(()) => Ok(()),
+        }
+    }
+
+    /// Sends a question under a new ticket, and blocks for its answer or a fault.
+    pub fn ask<T: for<'a> Wire<'a>>(&self, send: impl FnOnce(Ticket) -> Result<()>) -> Result<T> {
+        let ticket = self.ticket();
+        self.answers.lock().insert(ticket, None);
+        let sent = send(ticket);
+        let mut answers = self.answers.lock();
+        while sent.is_ok() && self.latch.check().is_ok() && matches!(answers.get(&ticket), Some(None)) {
+            self.answered.wait(&mut answers);
+        }
+        let answer = answers.remove(&ticket).flatten().unwrap_or_default();
+        drop(answers);
+        self.latch.check().and(sent)?;
+        wire::decode(&answer).unwrap_or_else(|| Err(self.violation("a malformed answer")))
+    }
+
+    /// Hands an answer to the thread that waits for it. False if none does.
+    pub fn deliver(&self, ticket: Ticket, outcome: &[u8]) -> bool {
+        let awaited = self.answers.lock().get_mut(&ticket).map(|slot| slot.replace(outcome.into()));
+        self.answered.notify_all();
+        matches!(awaited, Some(None))
+    }
+
+    /// Ends every wait with the first fault, and returns that.
+    pub fn fail(&self, fault: Error) -> Error {
+        let first = self.latch.latch(fault);
+        drop(self.answers.lock());
+        self.answered.notify_all();
+        self.streams.lock().values().for_each(|stream| stream.wake());
+        first
+    }
+
+    /// Like `fail`, and has the monitor kill the worker.
+    pub fn end(&self, fault: Error) -> Error {
+        let first = self.fail(fault);
+        let _ = self.socket.shutdown(Shutdown::Both);
+        first
+    }
+
+    /// Ends a worker that sent `what`.
+    #[cold]
+    pub fn violation(&self, what: &str) -> Error {
+        self.end(lost(format!("the worker process sent {what}")))
+    }
+
+    pub fn abort_at(&self, deadline: Option<Instant>) {
+        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            self.end(Error::new(ErrorKind::Aborted, "the context was aborted").with_remedy(REPLACE));
+            self.await_reaping(ABORT_PATIENCE);
+        } else {
+            self.life.lock().deadline = deadline;
+            let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.life.lock().deadline
+    }
+
+    pub fn await_reaping(&self, timeout: Duration) {
+        self.reaped.wait_while_for(&mut self.life.lock(), |life| !life.reaped, timeout);
+    }
+
+    pub fn note_reaped(&self) {
+        self.life.lock().reaped = true;
+        self.reaped.notify_all();
+    }
+}
+
+/// The worker is gone, or can no longer be used.
+pub(super) fn lost(message: String) -> Error {
+    Error::new(ErrorKind::DeviceFault, message).with_remedy(REPLACE)
+}

@@ -1,0 +1,60 @@
+//! The parent's side.
+
+mod context;
+mod link;
+mod monitor;
+mod stream;
+
+use std::fmt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use ctxrt_hal::{Context, Error, ErrorKind, Result, Settings};
+
+use super::{ARGUMENT, VARIABLE, server};
+use context::RemoteContext;
+
+const REMEDY: &str = "call `ctxrt::serve_if_worker()` first in `main`, or name the `ctxrt` program as the worker";
+
+/// A worker process whose native context is open. Dropping it ends the process, without blocking.
+pub struct Worker(RemoteContext);
+
+impl Worker {
+    /// Starts `program`, or else this program again, and blocks until it has opened a context on `device`.
+    pub fn spawn(program: Option<&Path>, device: &str, settings: Settings) -> Result<Self> {
+        if std::env::var_os(VARIABLE).is_some() {
+            return Err(no_worker("this process was started as a worker, so it may not start one".into()));
+        }
+        if program.is_none() && !server::can_serve() {
+            return Err(no_worker("this program has not called `serve_if_worker`, so it cannot be a worker".into()));
+        }
+        // The link still leads to this very program after its file is replaced or deleted.
+        let mut command = Command::new(program.unwrap_or(Path::new("/proc/self/exe")));
+        let path = program.map_or_else(|| std::env::current_exe().unwrap_or_default(), Path::to_path_buf);
+        // In its own group, Ctrl-C does not end a worker under a parent that handles the signal.
+        command.arg0(&path).arg(ARGUMENT).env(VARIABLE, "1").process_group(0);
+        let owner = monitor::start(command, path.display().to_string())?;
+        RemoteContext::open(owner, device, settings).map(Self)
+    }
+
+    /// Whether the worker can still run work.
+    pub fn is_alive(&self) -> bool {
+        self.0.probe().is_ok()
+    }
+
+    /// The worker's context. Dropping it ends the process.
+    pub fn into_context(self) -> Box<dyn Context> {
+        Box::new(self.0)
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("alive", &self.is_alive()).finish()
+    }
+}
+
+fn no_worker(message: String) -> Error {
+    Error::new(ErrorKind::Unsupported, message).with_remedy(REMEDY)
+}

@@ -1,0 +1,170 @@
+//! The writing end of a stream.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ctxrt_hal::{Command, Dim3, Geometry, KernelId, Launch, Result, WaitPolicy};
+use parking_lot::Mutex;
+
+use super::link::Link;
+use crate::linux::channel::{CAPACITY, Channel, Spinner};
+use crate::linux::protocol::{NO_ANSWER, Record, Ticket};
+use crate::linux::wire::{self, Wire};
+
+/// The worker can write to a bell, so no sleep relies on one for longer than this.
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
+const MOST_SHAPES: usize = 4096;
+
+/// All that can make a driver refuse a launch that the core has checked.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Shape(KernelId, Geometry, usize);
+
+impl Shape {
+    fn of(launch: &Launch<'_>) -> Self {
+        let mut geometry = launch.geometry;
+        if !geometry.cooperative && geometry.cluster.is_none() {
+            geometry.grid = Dim3::default();
+        }
+        Self(launch.kernel, geometry, launch.arguments.len())
+    }
+}
+
+#[derive(Default)]
+struct Writer {
+    position: u64,
+    /// Bytes known to be free, so that a launch need not read the worker's cache line.
+    room: usize,
+    frame: Vec<u8>,
+    /// Launches that the driver has accepted. Only the first of a shape waits for the verdict.
+    accepted: HashSet<Shape>,
+}
+
+pub(super) struct Stream {
+    pub key: u64,
+    channel: Channel,
+    writer: Mutex<Writer>,
+    submitted: AtomicU64,
+    /// The highest number that the worker has reported.
+    ended: AtomicU64,
+    /// A mark matters only once something is queued behind it, so it travels with the next record. Asking for one then
+    /// never waits for a blocked `submit`.
+    mark_wanted: AtomicBool,
+}
+
+impl Stream {
+    pub fn new(key: u64, channel: Channel) -> Self {
+        Self { key, channel, writer: Mutex::default(), submitted: 0.into(), ended: 0.into(), mark_wanted: false.into() }
+    }
+
+    pub fn submit(&self, link: &Link, number: u64, command: &Command<'_>) -> Result<()> {
+        let record = match *command {
+            Command::Nothing => Record::Nothing { number },
+            Command::Launch(Launch { kernel, geometry, arguments, parameters, uses }) => {
+                Record::Launch { number, kernel, geometry, arguments, parameters: parameters.into(), uses: uses.into() }
+            }
+            Command::Copy { to, from, bytes } => Record::Copy { number, to, from, bytes },
+            Command::Write { to, data } => Record::Write { number, to, data },
+            Command::Fill { to, pattern, width, count } => Record::Fill { number, to, pattern, width, count },
+            Command::Timestamp(timer) => Record::Timestamp { number, timer },
+            Command::Graph(graph) => Record::Graph { number, graph },
+        };
+        let writer = &mut *self.writer.lock();
+        self.send_wanted_mark(link, writer)?;
+        // Before the record, or the worker could report a number that looks too high.
+        self.submitted.fetch_max(number, Ordering::AcqRel);
+        let shape = if let Command::Launch(launch) = command { Some(Shape::of(launch)) } else { None };
+        let Some(shape) = shape.filter(|shape| !writer.accepted.contains(shape)) else {
+            return self.send(link, writer, NO_ANSWER, record);
+        };
+        link.ask::<()>(|ticket| self.send(link, writer, ticket, record))?;
+        if writer.accepted.len() == MOST_SHAPES {
+            writer.accepted.clear();
+        }
+        writer.accepted.insert(shape);
+        Ok(())
+    }
+
+    pub fn mark(&self) {
+        self.mark_wanted.store(true, Ordering::Release);
+    }
+
+    pub fn wait_for(&self, link: &Link, other: &Self, number: u64) -> Result<()> {
+        // The worker may reach this record late, and must not then wait for what `other` was given after this call.
+        other.mark();
+        let writer = &mut *self.writer.lock();
+        self.send_wanted_mark(link, writer)?;
+        self.send(link, writer, NO_ANSWER, Record::WaitFor { key: other.key, number })
+    }
+
+    /// Sends a record, and blocks for its answer.
+    pub fn ask<T: for<'a> Wire<'a>>(&self, link: &Link, record: Record<'_>) -> Result<T> {
+        link.ask(|ticket| self.send(link, &mut self.writer.lock(), ticket, record))
+    }
+
+    pub fn poll(&self, link: &Link) -> Result<u64> {
+        let claimed = self.channel.header().ended.0.load(Ordering::Acquire);
+        if claimed > self.submitted.load(Ordering::Acquire) {
+            return Err(link.violation("the end of work that it was never given"));
+        }
+        link.latch.check()?;
+        Ok(self.ended.fetch_max(claimed, Ordering::AcqRel).max(claimed))
+    }
+
+    pub fn wait(&self, link: &Link, number: u64, deadline: Option<Instant>, policy: Option<WaitPolicy>) -> Result<u64> {
+        let spinner = Spinner::start();
+        let mut marked = false;
+        loop {
+            let ended = self.poll(link)?;
+            let left = deadline.map_or(LONGEST_SLEEP, |deadline| deadline.saturating_duration_since(Instant::now()));
+            if ended >= number || left.is_zero() {
+                return Ok(ended);
+            }
+            if !std::mem::replace(&mut marked, true) {
+                self.mark();
+            }
+            match policy {
+                Some(WaitPolicy::Spin) => std::hint::spin_loop(),
+                Some(WaitPolicy::Yield) => std::thread::yield_now(),
+                None if spinner.elapsed() < Spinner::patience() => spinner.pause(),
+                _ => {
+                    let over = || !self.poll(link).is_ok_and(|ended| ended < number);
+                    self.channel.header().progress.sleep(Some(left.min(LONGEST_SLEEP)), over);
+                }
+            }
+        }
+    }
+
+    /// Makes sleeping threads look at the fault latch.
+    pub fn wake(&self) {
+        self.channel.header().progress.ring();
+        self.channel.header().room.ring();
+    }
+
+    fn send_wanted_mark(&self, link: &Link, writer: &mut Writer) -> Result<()> {
+        let wanted = self.mark_wanted.load(Ordering::Relaxed) && self.mark_wanted.swap(false, Ordering::AcqRel);
+        if wanted && self.poll(link)? < self.submitted.load(Ordering::Acquire) {
+            return self.send(link, writer, NO_ANSWER, Record::Mark);
+        }
+        Ok(())
+    }
+
+    fn send(&self, link: &Link, writer: &mut Writer, ticket: Ticket, record: Record<'_>) -> Result<()> {
+        link.latch.check()?;
+        let Writer { position, room, frame, .. } = writer;
+        wire::frame(&(ticket, record), frame);
+        for part in frame.chunks(CAPACITY / 2) {
+            while *room < part.len() {
+                *room = self.channel.room(*position).ok_or_else(|| link.violation("an impossible ring position"))?;
+                if *room < part.len() {
+                    let roomy = || self.channel.room(*position).is_none_or(|room| room >= CAPACITY / 2);
+                    self.channel.header().room.sleep(Some(LONGEST_SLEEP), || roomy() || link.latch.check().is_err());
+                    link.latch.check()?;
+                }
+            }
+            self.channel.write(position, part);
+            *room -= part.len();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! The worker's side. It trusts its parent, whose calls keep the rules of the back-end contract.
+
+mod lane;
+mod requests;
+mod warm_up;
+mod watcher;
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use ctxrt_hal::{Allocation, Context, ContextSource, Error, FaultLatch, Result, Settings};
+use parking_lot::Mutex;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::mapping::Mapping;
+use super::protocol::{GREETING, NO_ANSWER, Report, Request, Ticket};
+use super::wire::{self, Wire};
+use super::{ARGUMENT, VARIABLE, socket, system_error};
+use crate::OpenDevice;
+use lane::Lane;
+use watcher::Watcher;
+
+static CAN_SERVE: AtomicBool = AtomicBool::new(false);
+
+/// Whether this program would become a worker if it were started as one.
+pub(super) fn can_serve() -> bool {
+    CAN_SERVE.load(Ordering::Relaxed)
+}
+
+/// In a process that was started as a worker, serves the parent and never returns. Otherwise returns at once.
+///
+/// `open` finds the device that [`Worker::spawn`](crate::Worker::spawn) was given the name of.
+pub fn serve_if_worker(open: OpenDevice) {
+    if std::env::var_os(VARIABLE).is_none() || std::env::args_os().nth(1).is_none_or(|first| first != ARGUMENT) {
+        return CAN_SERVE.store(true, Ordering::Relaxed);
+    }
+    let Ok(parent) = Parent::connect() else { exit(1) };
+    let Ok((first, _)) = socket::receive(&parent.socket) else { exit(0) };
+    let Some((ticket, Request::Open { device, settings })) = wire::decode(&first) else { exit(1) };
+    let parent = &*Box::leak(Box::new(parent));
+    match Server::open(parent, open, device, settings) {
+        Ok((server, managed_memory)) => {
+            server.answer(ticket, Ok((server.context.capabilities(), managed_memory)));
+            server.serve_requests()
+        }
+        Err(error) => {
+            parent.send(&Report::Answer { ticket, outcome: &wire::encode(&Err::<(), _>(error)) });
+            await_kill()
+        }
+    }
+}
+
+/// Runs no exit handler: a driver's may wait for kernels that never end.
+fn exit(status: i32) -> ! {
+    // SAFETY: it ends the process.
+    unsafe { libc::_exit(status) }
+}
+
+/// The parent chooses the moment at which a spent worker goes. If the parent dies first, the kernel kills it.
+fn await_kill() -> ! {
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    exit(0)
+}
+
+struct Parent {
+    socket: UnixStream,
+    sending: Mutex<()>,
+}
+
+impl Parent {
+    fn connect() -> std::io::Result<Self> {
+        // The socket alone would not do: a forked child of the parent keeps it open.
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        let _ = rustix::thread::set_name(c"ctxrt-worker");
+        // SAFETY: it installs no handler. Outside the terminal's process group, printing could otherwise stop the worker.
+        unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+        // A thread that died alone would leave the parent waiting.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            exit(101)
+        }));
+        let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+        socket::send(&socket, GREETING.as_bytes(), None)?;
+        Ok(Self { socket, sending: Mutex::default() })
+    }
+
+    fn send(&self, report: &Report<'_>) {
+        let mut frame = Vec::new();
+        wire::frame(report, &mut frame);
+        let _sending = self.sending.lock();
+        // If the parent has gone, the thread that reads requests finds out.
+        let _ = socket::send(&self.socket, &frame, None);
+    }
+}
+
+/// Lives as long as the process.
+struct Server {
+    parent: &'static Parent,
+    context: Box<dyn Context>,
+    latch: Arc<FaultLatch>,
+    failed: AtomicBool,
+    /// By the parent's key.
+    lanes: Mutex<HashMap<u64, Arc<Lane>>>,
+    /// Pinned memory, by the address that commands use.
+    shared: Mutex<HashMap<u64, (Allocation, Mapping)>>,
+    watcher: Watcher,
+    /// Held by the one thread that reads the next request.
+    reading: Mutex<()>,
+    request_threads: AtomicUsize,
+    busy_request_threads: AtomicUsize,
+}
+
+impl Server {
+    /// Also says whether shared memory can serve as managed memory.
+    fn open(
+        parent: &'static Parent,
+        open: OpenDevice,
+        name: &str,
+        settings: Settings,
+    ) -> Result<(&'static Self, bool)> {
+        let device = open(name)?;
+        let source =
+            if settings == Settings::default() { ContextSource::Primary } else { ContextSource::New(settings) };
+        // SAFETY: the source is not foreign.
+        let context = unsafe { device.open(source) }?;
+        let properties = Box::leak(Box::new(device)).properties();
+        warm_up::run(&*context, properties);
+        let server = &*Box::leak(Box::new(Self {
+            parent,
+            latch: context.fault_latch(),
+            context,
+            failed: AtomicBool::new(false),
+            lanes: Mutex::default(),
+            shared: Mutex::default(),
+            watcher: Watcher::default(),
+            reading: Mutex::default(),
+            request_threads: AtomicUsize::new(1),
+            busy_request_threads: AtomicUsize::new(0),
+        }));
+        server.spawn("ctxrt-watcher", || server.watcher.run())?;
+        Ok((server, properties.managed_memory && properties.mapped_host_memory))
+    }
+
+    fn spawn(&'static self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+            // Saves each call a switch of context. If it fails, the calls still work.
+            let _ = self.context.make_current();
+            body();
+        });
+        thread.map(drop).map_err(|cause| system_error("start a thread in the worker process", cause))
+    }
+
+    fn answer<T: for<'a> Wire<'a>>(&self, ticket: Ticket, outcome: Result<T>) {
+        match outcome {
+            Err(error) if self.latch.check().is_err() => self.fail(error),
+            // The parent's call has returned, and later work would build on what never ran.
+            Err(error) if ticket == NO_ANSWER => {
+                self.fail(Error::new(error.kind(), format!("the device refused queued work: {error}")));
+            }
+            Ok(_) if ticket == NO_ANSWER => {}
+            outcome => self.parent.send(&Report::Answer { ticket, outcome: &wire::encode(&outcome) }),
+        }
+    }
+
+    /// Tells the parent that the context is lost.
+    fn fail(&self, error: Error) {
+        if !self.failed.swap(true, Ordering::AcqRel) {
+            let lanes: Vec<_> = self.lanes.lock().values().cloned().collect();
+            // A failed assertion explains itself in the kernel's output.
+            lanes.iter().for_each(|lane| lane.flush_output());
+            self.parent.send(&Report::Fault { cause: self.latch.check().err().unwrap_or(error) });
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,108 @@
+//! Serves the parent's requests, on as many threads as it takes for a slow one to delay no other.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
+
+use ctxrt_hal::{Allocation, Error, ErrorKind, MemoryKind, Result};
+
+use super::lane::Lane;
+use super::{Server, await_kill, exit};
+use crate::linux::mapping::Mapping;
+use crate::linux::protocol::{NO_ANSWER, Request, Ticket};
+use crate::linux::{socket, wire};
+
+const MOST_THREADS: usize = 64;
+
+impl Server {
+    pub(super) fn serve_requests(&'static self) -> ! {
+        loop {
+            let reading = self.reading.lock();
+            let (frame, file) = match socket::receive(&self.parent.socket) {
+                Ok(received) => received,
+                Err(_) if self.has_failed() => await_kill(),
+                Err(_) => exit(0),
+            };
+            let Some((ticket, request)) = wire::decode(&frame) else { exit(1) };
+            if ticket == NO_ANSWER {
+                // The parent has moved on, so this must take effect before its next request.
+                self.serve(ticket, request, file);
+                continue;
+            }
+            let busy = self.busy_request_threads.fetch_add(1, Ordering::Relaxed) + 1;
+            if busy == self.request_threads.load(Ordering::Relaxed)
+                && busy < MOST_THREADS
+                && self.spawn("ctxrt-requests", || self.serve_requests()).is_ok()
+            {
+                self.request_threads.fetch_add(1, Ordering::Relaxed);
+            }
+            drop(reading);
+            self.serve(ticket, request, file);
+            self.busy_request_threads.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+
+    fn serve(&'static self, ticket: Ticket, request: Request<'_>, file: Option<OwnedFd>) {
+        let context = &*self.context;
+        let file =
+            || file.ok_or_else(|| Error::new(ErrorKind::LimitExceeded, "the worker process has no free descriptor"));
+        // SAFETY: each request stands for the same call of the parent's context, whose caller keeps the contract.
+        unsafe {
+            match request {
+                Request::Open { .. } => exit(1),
+                Request::CreateStream { key, priority } => {
+                    return self.answer(ticket, file().and_then(|file| Lane::start(self, key, priority, &file)));
+                }
+                Request::CreateTimer => return self.answer(ticket, context.create_timer()),
+                Request::Elapsed { start, end } => {
+                    return self.answer(ticket, context.elapsed(start, end).map(|time| time.as_nanos() as u64));
+                }
+                Request::Allocate { bytes } => {
+                    return self.answer(ticket, context.allocate(MemoryKind::Device, bytes).map(|block| block.address));
+                }
+                Request::Share { bytes } => {
+                    return self.answer(ticket, file().and_then(|file| self.share(&file, bytes)));
+                }
+                Request::MemoryInfo => return self.answer(ticket, context.memory_info()),
+                Request::LoadModule { image, optimization } => {
+                    return self.answer(ticket, context.load_module(image, optimization));
+                }
+                Request::Kernel { module, name } => return self.answer(ticket, context.kernel(module, name)),
+                Request::Global { module, name } => return self.answer(ticket, context.global(module, name)),
+                Request::Occupancy { kernel, threads, shared_memory } => {
+                    return self.answer(ticket, context.occupancy(kernel, threads, shared_memory));
+                }
+                Request::DestroyStream { key } => {
+                    let lane = self.lanes.lock().remove(&key);
+                    lane.inspect(|lane| lane.close());
+                }
+                Request::DestroyTimer { timer } => context.destroy_timer(timer),
+                Request::Free { allocation } => self.free(allocation),
+                Request::UnloadModule { module } => context.unload_module(module),
+                Request::DestroyGraph { graph } => context.destroy_graph(graph),
+            }
+        }
+        self.answer(ticket, Ok(()));
+    }
+
+    fn share(&self, file: &OwnedFd, bytes: usize) -> Result<u64> {
+        let mapping = Mapping::open(file, bytes)?;
+        // SAFETY: `shared` keeps the mapping until it is unregistered.
+        let registered = unsafe { self.context.register_host(mapping.address(), bytes) }?;
+        self.shared.lock().insert(registered.address, (registered, mapping));
+        Ok(registered.address)
+    }
+
+    /// # Safety
+    /// The allocation is live, and no work uses it.
+    unsafe fn free(&self, allocation: Allocation) {
+        if allocation.kind == MemoryKind::Device {
+            // SAFETY: the caller's promise.
+            return unsafe { self.context.free(allocation) };
+        }
+        let shared = self.shared.lock().remove(&allocation.address);
+        if let Some((registered, _mapping)) = shared {
+            // SAFETY: the caller's promise.
+            unsafe { self.context.unregister_host(registered) };
+        }
+    }
+}
