@@ -162,3 +162,56 @@ impl Spinner {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_cross_many_wraps_in_order_and_no_wake_up_is_lost() {
+        let (writer, file) = Channel::create().unwrap();
+        let reader = Channel::open(&file).unwrap();
+        let sent: Vec<u8> = (0..20 * CAPACITY).map(|index| (index % 251) as u8).collect();
+        let (mut position, mut received) = (0, Vec::new());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut position = 0;
+                for part in sent.chunks(777) {
+                    let roomy = || writer.room(position).unwrap() >= part.len();
+                    while !roomy() {
+                        writer.header().room.sleep(None, roomy);
+                    }
+                    writer.write(&mut position, part);
+                }
+            });
+            while received.len() < sent.len() {
+                if !reader.read(&mut position, &mut received) {
+                    reader.header().work.sleep(None, || reader.has_unread(position));
+                }
+            }
+        });
+        assert!(received == sent);
+    }
+
+    #[test]
+    fn a_reader_cannot_claim_a_position_outside_the_ring() {
+        let (channel, _) = Channel::create().unwrap();
+        let (position, capacity) = (3 * CAPACITY as u64, CAPACITY as u64);
+        for (claimed, room) in [
+            (position, Some(CAPACITY)),
+            (position - capacity, Some(0)),
+            (position - capacity - 1, None),
+            (position + 1, None),
+            (u64::MAX, None),
+        ] {
+            channel.header().read.0.store(claimed, Ordering::Relaxed);
+            assert_eq!(channel.room(position), room);
+        }
+    }
+
+    #[test]
+    fn a_worker_cannot_shrink_the_memory() {
+        let (_channel, file) = Channel::create().unwrap();
+        assert_eq!(rustix::fs::ftruncate(&file, 0), Err(rustix::io::Errno::PERM));
+    }
+}

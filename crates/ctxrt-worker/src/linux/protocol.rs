@@ -171,3 +171,46 @@ impl Wire<'_> for Capabilities {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::{decode, encode};
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_its_parts_and_loses_its_control_characters() {
+        let sent = Error::new(ErrorKind::NotFound, "one\n\x1b[2Jtwo").with_code(-5, "NAME").with_remedy("retry");
+        let received: Error = decode(&encode(&sent)).unwrap();
+        assert_eq!((received.kind(), received.message()), (ErrorKind::NotFound, "one\n\u{fffd}[2Jtwo"));
+        assert_eq!((received.code(), received.remedy()), (Some((-5, "NAME")), Some("retry")));
+    }
+
+    #[test]
+    fn a_worker_cannot_claim_a_kind_that_only_the_parent_knows() {
+        let received: Error = decode(&encode(&Error::new(ErrorKind::ContextClosed, ""))).unwrap();
+        assert_eq!(received.kind(), ErrorKind::Driver);
+    }
+
+    #[test]
+    fn cut_padded_and_inflated_answers_are_refused() {
+        let kernel_names = Some(vec!["first".into(), "second".into()]);
+        let bytes = encode(&ModuleInfo { id: ModuleId(1), has_globals: true, kernel_names: kernel_names.clone() });
+        assert_eq!(decode::<ModuleInfo>(&bytes).unwrap().kernel_names, kernel_names);
+        assert!((0..bytes.len()).all(|length| decode::<ModuleInfo>(&bytes[..length]).is_none()));
+        assert!(decode::<ModuleInfo>(&[&bytes[..], &[0]].concat()).is_none());
+        assert!(decode::<Vec<String>>(&encode(&usize::MAX)).is_none());
+    }
+
+    #[test]
+    fn capabilities_that_no_device_has_are_refused() {
+        let claim = |alignment: usize, padding: usize, width: u8| {
+            let sizes = ((alignment, padding), (usize::MAX, width));
+            decode::<Capabilities>(&encode(&(sizes, (true, (true, true)))))
+        };
+        assert_eq!(claim(256, 0, 4).unwrap().inline_write_limit, 64 << 10);
+        for lie in [claim(0, 0, 4), claim(96, 0, 4), claim(1 << 30, 0, 4), claim(256, usize::MAX, 4), claim(256, 0, 0)]
+        {
+            assert_eq!(lie, None);
+        }
+    }
+}

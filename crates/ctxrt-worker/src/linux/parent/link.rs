@@ -130,7 +130,10 @@ impl Link {
 
     pub fn abort_at(&self, deadline: Option<Instant>) {
         if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            self.end(Error::new(ErrorKind::Aborted, "the context was aborted").with_remedy(REPLACE));
+            // A worker that has failed is about to be killed, at the moment that its monitor chooses.
+            if self.latch.check().is_ok() {
+                self.end(Error::new(ErrorKind::Aborted, "the context was aborted").with_remedy(REPLACE));
+            }
             self.await_reaping(ABORT_PATIENCE);
         } else {
             self.life.lock().deadline = deadline;

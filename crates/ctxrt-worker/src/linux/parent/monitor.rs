@@ -148,10 +148,9 @@ impl Monitor {
             }
             if let Some(fault) = self.digest()? {
                 self.link.fail(fault);
-                // Frees a thread that is blocked in a send. An abort closes the other half too, which ends the grace.
+                // Frees a thread that is blocked in a send.
                 let _ = self.link.socket.shutdown(Shutdown::Write);
-                let mut hang_up = [PollFd::new(&self.link.socket, PollFlags::HUP)];
-                let _ = poll(&mut hang_up, Timespec::try_from(GRACE).ok().as_ref());
+                std::thread::sleep(GRACE);
                 return Ok(());
             }
         }

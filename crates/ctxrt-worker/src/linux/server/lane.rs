@@ -89,8 +89,16 @@ impl Lane {
     }
 
     pub fn flush_output(&self) {
+        let _ = self.flush_up_to(self.submitted());
+    }
+
+    /// Writes out what kernels have printed. The worker ends by a signal, which would lose what is still buffered.
+    fn flush_up_to(&self, number: u64) -> Result<()> {
         // SAFETY: the stream lives as long as the lane, and the number was submitted.
-        let _ = unsafe { self.server.context.wait(self.stream, self.submitted(), Some(Instant::now())) };
+        let flushed = unsafe { self.server.context.wait(self.stream, number, Some(Instant::now())) };
+        // SAFETY: null stands for all of C's streams, through which a driver prints.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        flushed.map(drop)
     }
 
     fn ended(&self) -> u64 {
@@ -99,8 +107,7 @@ impl Lane {
 
     fn publish(&self, ended: u64) {
         // The parent's wait promises that `printf` output is flushed.
-        // SAFETY: the stream lives as long as the lane, and the number was submitted.
-        if let Err(error) = unsafe { self.server.context.wait(self.stream, ended, Some(Instant::now())) } {
+        if let Err(error) = self.flush_up_to(ended) {
             return self.server.fail(error);
         }
         // A parent that sees this work ended expects to find the work that it waited for ended too.
