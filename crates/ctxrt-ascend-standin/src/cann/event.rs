@@ -57,7 +57,8 @@ export! {
         let timer = (flags & TIME_LINE != 0).then(|| context.engine.create_timer()).transpose()?;
         *event = state.new_id();
         let waitable = flags & SYNC != 0;
-        state.events.insert(*event, Event { context: context.id, engine: context.engine, waitable, timer, record: None });
+        let (engine, context) = (context.engine, context.id);
+        state.events.insert(*event, Event { context, engine, waitable, timer, record: None });
         Ok(())
     }
 

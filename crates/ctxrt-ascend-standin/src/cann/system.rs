@@ -16,7 +16,8 @@ export! {
         if state.settings.no_driver {
             return refuse(SOC_VERSION, "the chip's version cannot be read");
         }
-        if std::mem::replace(&mut state.initialised, true) { refuse(REPEAT_INITIALIZE, "repeated init") } else { Ok(()) }
+        let repeated = std::mem::replace(&mut state.initialised, true);
+        if repeated { refuse(REPEAT_INITIALIZE, "repeated init") } else { Ok(()) }
     }
 
     fn aclFinalize() {
