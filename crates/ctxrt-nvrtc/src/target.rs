@@ -1,0 +1,134 @@
+//! Choosing the output that a device and its driver can load.
+
+use ctxrt_hal::{Error, ErrorKind, Result};
+
+type Version = (u32, u32);
+
+/// The newest PTX that each CUDA release loads, by rising release.
+const NEWEST_PTX: [(Version, Version); 10] = [
+    ((12, 0), (8, 0)),
+    ((12, 1), (8, 1)),
+    ((12, 2), (8, 2)),
+    ((12, 3), (8, 3)),
+    ((12, 4), (8, 4)),
+    ((12, 5), (8, 5)),
+    ((12, 7), (8, 6)),
+    ((12, 8), (8, 7)),
+    ((12, 9), (8, 8)),
+    ((13, 0), (9, 0)),
+];
+
+/// What will run the code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// An NVIDIA GPU. It gets a cubin, which any driver of NVRTC's major version or later loads. Where the driver is of
+    /// an older one, or NVRTC does not know the GPU, it gets PTX that is labelled no newer than the driver.
+    Gpu {
+        /// The compute capability.
+        capability: Version,
+        /// The driver's CUDA version.
+        driver: Version,
+    },
+    /// Something that executes PTX. It gets source lines too, for its reports.
+    Ptx {
+        /// The compute capability.
+        capability: Version,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Plan {
+    architecture: String,
+    line_info: bool,
+    /// Set where the driver is older than NVRTC.
+    pub newest_ptx: Option<Version>,
+}
+
+impl Target {
+    /// `architectures` are those that NVRTC knows, as in `90`.
+    pub(crate) fn plan(self, nvrtc: Version, architectures: &[u32]) -> Result<Plan> {
+        let (Self::Gpu { capability: (major, minor), .. } | Self::Ptx { capability: (major, minor) }) = self;
+        let wanted = major * 10 + minor;
+        let Some(&nearest) = architectures.iter().filter(|&&known| known <= wanted).max() else {
+            let message =
+                format!("NVRTC {}.{} does not compile for compute capability {major}.{minor}", nvrtc.0, nvrtc.1);
+            return Err(Error::new(ErrorKind::Unsupported, message)
+                .with_remedy("install nvidia-cuda-nvrtc-cu12, and name its libnvrtc.so.12 in CTXRT_NVRTC_LIBRARY"));
+        };
+        let driver = if let Self::Gpu { driver, .. } = self { Some(driver) } else { None };
+        let cubin = nearest == wanted && driver.is_some_and(|driver| driver.0 >= nvrtc.0);
+        let newest_ptx = driver
+            .filter(|&driver| driver < nvrtc)
+            .and_then(|driver| NEWEST_PTX.iter().rfind(|(release, _)| *release <= driver))
+            .map(|&(_, ptx)| ptx);
+        let architecture = format!("{}_{nearest}", if cubin { "sm" } else { "compute" });
+        Ok(Plan { architecture, line_info: driver.is_none(), newest_ptx })
+    }
+}
+
+impl Plan {
+    /// Adds each option that the user has not decided.
+    pub fn add_options(&self, options: &mut Vec<String>, nvrtc: Version) {
+        let mut add = |option: &str, rivals: &[&str]| {
+            let name = |option: &String| option.trim().split(['=', ' ']).next().map(str::to_owned);
+            if !options.iter().filter_map(name).any(|name| rivals.contains(&&*name)) {
+                options.push(option.into());
+            }
+        };
+        add(&format!("-arch={}", self.architecture), &["-arch", "--gpu-architecture"]);
+        // NVRTC would otherwise change the whole process's limit while other threads start.
+        add("-modify-stack-limit=false", &["-modify-stack-limit", "--modify-stack-limit"]);
+        if self.line_info {
+            add("-lineinfo", &["-lineinfo", "--generate-line-info", "-G", "--device-debug"]);
+        }
+        if nvrtc >= (12, 9) {
+            // NVRTC's own cache starts the CUDA driver, which a program on another device has not asked for.
+            add("-no-cache", &["-no-cache", "--no-cache"]);
+        }
+    }
+
+    /// Relabels PTX that the driver would refuse unread. It then refuses only instructions that it lacks.
+    pub fn suit_driver(&self, image: &mut Vec<u8>) {
+        const DIRECTIVE: &str = "\n.version ";
+        let (Some((major, minor)), Ok(text)) = (self.newest_ptx, str::from_utf8(image)) else { return };
+        if let Some((before, rest)) = text.split_once(DIRECTIVE)
+            && let Some((_, after)) = rest.split_once('\n')
+        {
+            *image = format!("{before}{DIRECTIVE}{major}.{minor}\n{after}").into();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(capability: Version, driver: Version, nvrtc: Version) -> Result<(String, Option<Version>)> {
+        Target::Gpu { capability, driver }.plan(nvrtc, &[75, 80, 90]).map(|plan| (plan.architecture, plan.newest_ptx))
+    }
+
+    #[test]
+    fn a_driver_of_the_same_or_a_later_major_version_gets_a_cubin() {
+        assert_eq!(plan((9, 0), (12, 2), (12, 9)).unwrap().0, "sm_90");
+        assert_eq!(plan((8, 0), (13, 0), (12, 0)).unwrap(), ("sm_80".into(), None));
+    }
+
+    #[test]
+    fn an_older_driver_or_an_unknown_gpu_gets_ptx() {
+        assert_eq!(plan((9, 0), (12, 6), (13, 0)).unwrap(), ("compute_90".into(), Some((8, 5))));
+        assert_eq!(plan((12, 0), (13, 0), (12, 4)).unwrap(), ("compute_90".into(), None));
+    }
+
+    #[test]
+    fn a_gpu_that_nvrtc_has_dropped_is_named() {
+        let error = plan((7, 0), (12, 9), (13, 0)).unwrap_err();
+        assert_eq!(error.message(), "NVRTC 13.0 does not compile for compute capability 7.0");
+    }
+
+    #[test]
+    fn the_users_options_win() {
+        let mut options = vec!["--gpu-architecture=compute_75".into(), "-G".into()];
+        Target::Ptx { capability: (9, 0) }.plan((12, 0), &[90]).unwrap().add_options(&mut options, (12, 0));
+        assert_eq!(options, ["--gpu-architecture=compute_75", "-G", "-modify-stack-limit=false"]);
+    }
+}

@@ -1,0 +1,148 @@
+//! Runs the real NVRTC, so these tests are ignored unless asked for. They then fail if it is missing.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use ctxrt_hal::{ErrorKind, ImageFormat};
+use ctxrt_nvrtc::{Cache, Output, Program, Target, compile, version};
+use tempfile::tempdir;
+
+const CPU: Target = Target::Ptx { capability: (9, 0) };
+const STORE: &str = "extern \"C\" __global__ void store(int *out) { *out = VALUE; }\n";
+
+macro_rules! with_nvrtc {
+    ($($test:item)*) => {$(
+        #[test]
+        #[ignore = "needs NVRTC: run .ci/steps/50-nvrtc.sh"]
+        $test
+    )*};
+}
+
+fn program(text: impl AsRef<[u8]>) -> Program {
+    let mut program = Program::default();
+    (program.name, program.text) = ("test.cu".into(), text.as_ref().into());
+    program
+}
+
+fn storing(value: u32) -> Program {
+    let mut program = program(STORE);
+    program.options.push(format!("-DVALUE={value}"));
+    program
+}
+
+fn ptx(output: &Output) -> &str {
+    str::from_utf8(&output.image).unwrap()
+}
+
+fn entries(folder: &Path) -> Vec<std::path::PathBuf> {
+    folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+with_nvrtc! {
+    fn an_executor_gets_ptx_with_source_lines() {
+        let output = compile(&storing(12345), CPU, None).unwrap();
+        for part in [".target sm_90", ".entry store", "12345", ".loc\t1 1 "] {
+            assert!(ptx(&output).contains(part), "{part} is not in {}", ptx(&output));
+        }
+        assert!(!output.image.contains(&0) && output.log.is_empty());
+    }
+
+    fn a_gpu_gets_a_cubin_even_from_a_later_minor_version() {
+        let target = Target::Gpu { capability: (8, 0), driver: (version().unwrap().0, 0) };
+        assert_eq!(ImageFormat::of(&compile(&storing(1), target, None).unwrap().image), ImageFormat::Elf);
+    }
+
+    fn the_oldest_driver_gets_ptx_that_its_assembler_takes() {
+        // No NVRTC has a cubin for 8.5.
+        let output = compile(&storing(1), Target::Gpu { capability: (8, 5), driver: (12, 0) }, None).unwrap();
+        assert!(ptx(&output).contains("\n.version 8.0\n.target sm_80"), "{}", ptx(&output));
+        let folder = tempdir().unwrap();
+        fs::write(folder.path().join("old.ptx"), &output.image).unwrap();
+        let ptxas = std::env::var_os("CTXRT_TEST_PTXAS").expect("CTXRT_TEST_PTXAS names CUDA 12.0's ptxas");
+        assert!(Command::new(ptxas).args(["-arch=sm_80", "old.ptx"]).current_dir(&folder).status().unwrap().success());
+    }
+
+    fn an_error_shows_the_log_with_its_line() {
+        let error = compile(&program(format!("\n\n{STORE}")), CPU, None).unwrap_err();
+        assert_eq!((error.kind(), error.code()), (ErrorKind::InvalidModule, Some((6, "NVRTC_ERROR_COMPILATION"))));
+        assert!(error.message().contains("test.cu(3): error: identifier \"VALUE\" is undefined"), "{error}");
+    }
+
+    fn a_bad_option_is_named() {
+        let mut program = storing(1);
+        program.options.push("--no-such-option".into());
+        let error = compile(&program, CPU, None).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.message().contains("--no-such-option"), "{error}");
+    }
+
+    fn text_compiles_alike_however_it_was_saved() {
+        let plain = format!("#define VALUE \\\n 7 // note\n{STORE}");
+        let expected = compile(&program(&plain), CPU, None).unwrap();
+        let latin1: Vec<_> = plain.bytes().map(|byte| if byte == b'/' { b"//\xe9".to_vec() } else { vec![byte] }).collect();
+        for text in [format!("\u{feff}{plain}\0").into(), plain.replace('\n', "\r\n").into(), latin1.concat()] {
+            assert_eq!(compile(&program(text), CPU, None).unwrap().image, expected.image);
+        }
+        let error = compile(&program(format!("{plain}\0int x;")), CPU, None).unwrap_err();
+        assert_eq!(error.message(), "test.cu is not CUDA source: line 4 holds a NUL byte");
+    }
+
+    fn the_toolkits_headers_are_found_and_cached() {
+        let folder = tempdir().unwrap();
+        let cache = Cache::new(folder.path(), 1 << 20);
+        let program = program("#include <cuda_fp16.h>\n__global__ void twice(half *x) { *x = __hadd(*x, *x); }");
+        assert!(ptx(&compile(&program, CPU, Some(&cache)).unwrap()).contains("add.f16"));
+        assert!(compile(&program, CPU, Some(&cache)).unwrap().cached);
+    }
+
+    fn a_hit_has_the_same_image_warnings_and_symbols() {
+        let folder = tempdir().unwrap();
+        let cache = Cache::new(folder.path().join("new/folder"), 1 << 20);
+        let mut program = program("#include \"kernel.h\"\n__device__ void unused() { int idle; }");
+        program.headers.push(("kernel.h".into(), b"template <class T> __global__ void clear(T *x) { *x = 0; }".into()));
+        program.expressions = vec!["clear<float>".into(), "clear<int>".into()];
+        let [miss, hit] = [(); 2].map(|()| compile(&program, CPU, Some(&cache)).unwrap());
+        assert_eq!(miss.symbols, ["_Z5clearIfEvPT_", "_Z5clearIiEvPT_"]);
+        assert!(miss.log.contains("\"idle\" was declared but never referenced"), "{}", miss.log);
+        assert_eq!((miss.cached, hit.cached), (false, true));
+        assert_eq!((hit.image, hit.log, hit.symbols), (miss.image, miss.log, miss.symbols));
+    }
+
+    fn an_edited_header_is_compiled_anew() {
+        let folder = tempdir().unwrap();
+        let cache = Cache::new(folder.path().join("cache"), 1 << 20);
+        for include in ["#include \"value.h\"", "#define NAME \"value.h\"\n#include NAME"] {
+            let mut program = program(format!("{include}\n{STORE}"));
+            program.name = folder.path().join("main.cu").display().to_string();
+            for value in ["11111", "22222"] {
+                fs::write(folder.path().join("value.h"), format!("#define VALUE {value}\n")).unwrap();
+                assert!(ptx(&compile(&program, CPU, Some(&cache)).unwrap()).contains(value));
+            }
+        }
+        assert_eq!(entries(&folder.path().join("cache")).len(), 2);
+    }
+
+    fn a_damaged_entry_is_rebuilt() {
+        let folder = tempdir().unwrap();
+        let cache = Cache::new(folder.path(), 1 << 20);
+        let run = || compile(&storing(12345), CPU, Some(&cache)).unwrap();
+        let (first, entry) = (run(), entries(folder.path()).remove(0));
+        let bytes = fs::read(&entry).unwrap();
+        fs::write(&entry, &bytes[..bytes.len() / 2]).unwrap();
+        assert_eq!(run(), first);
+        assert!(run().cached);
+    }
+
+    fn threads_compile_at_once_through_a_cache_that_is_too_small() {
+        let folder = tempdir().unwrap();
+        let cache = &Cache::new(folder.path(), 2 * 4096);
+        std::thread::scope(|scope| {
+            for value in (0..8).map(|thread| 70_000 + thread % 4) {
+                scope.spawn(move || {
+                    assert!(ptx(&compile(&storing(value), CPU, Some(cache)).unwrap()).contains(&value.to_string()));
+                });
+            }
+        });
+        assert!(entries(folder.path()).len() <= 2);
+    }
+}
