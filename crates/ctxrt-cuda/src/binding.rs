@@ -112,9 +112,10 @@ impl Native {
     pub fn make_current(self) -> Result<Binding> {
         let previous = current()?;
         if previous != self.0 {
-            // SAFETY: the context is live, and the query writes one integer.
+            // SAFETY: the context is live, and the query writes two integers.
             unsafe {
-                if previous != 0 && sys::cuCtxGetDevice(&mut 0).code == code::CONTEXT_IS_DESTROYED {
+                if previous != 0 && sys::cuCtxGetStreamPriorityRange(&mut 0, &mut 0).code == code::CONTEXT_IS_DESTROYED
+                {
                     // A destroyed context cannot be set again, so it stays below ours: restoring "none" pops.
                     return sys::cuCtxPushCurrent(self.0).check().map(|()| Binding(0));
                 }

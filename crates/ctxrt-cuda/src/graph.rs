@@ -72,10 +72,11 @@ impl Graph {
         let executable = self.executable.lock();
         let green = self.partition.as_ref().map(|partition| partition.lock());
         let context = green.as_ref().map_or(self.native, |(_, green)| *green);
-        let _bound = green.as_ref().map(|_| context.bind()).transpose()?;
+        // With no context current the driver crashes here, instead of refusing.
+        let _bound = context.bind()?;
         launch::described(launch, context.raw(), |kernel| {
             // SAFETY: the node is of this executable's graph, and the driver copies the arguments.
-            context.call(|| unsafe { sys::cuGraphExecKernelNodeSetParams(*executable, node, kernel) })?.check()
+            unsafe { sys::cuGraphExecKernelNodeSetParams(*executable, node, kernel) }.check()
         })
     }
 
