@@ -1,0 +1,76 @@
+//! Green contexts, and the resources that they are made from.
+
+use super::context::{self, Context, Kind};
+use super::{Handle, In, Out, Outcome, UNITS, code, device, misuse, new_handle, state, stream};
+
+const GROUP_UNITS: u32 = 8;
+
+/// `CUdevResource`.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Default)]
+pub struct Resource {
+    internal: [u32; 24],
+    units: u32,
+    rest: [u32; 11],
+}
+
+impl Resource {
+    fn of(units: u32) -> Self {
+        Self { units, ..Self::default() }
+    }
+}
+
+pub fn device_resource(device: i32, resource: Out<Resource>, _kind: i32) -> Outcome {
+    device::index(device)?;
+    resource.set(Resource::of(UNITS))
+}
+
+pub fn split(
+    groups: Out<Resource>,
+    count: Option<&mut u32>,
+    whole: In<Resource>,
+    rest: Out<Resource>,
+    _flags: u32,
+    size: u32,
+) -> Outcome {
+    let (count, units) = (count.ok_or(code::INVALID_VALUE)?, whole.get()?.units);
+    let size = size.max(1).next_multiple_of(GROUP_UNITS);
+    *count = (units / size).min(*count);
+    rest.set_if_wanted(Resource::of(units - *count * size));
+    groups.set_all((0..*count).map(|_| Resource::of(size)))
+}
+
+/// The driver has no call that frees a description, so none is kept.
+pub fn describe(description: Out<Handle>, resources: In<Resource>, count: u32) -> Outcome {
+    match resources.slice(count as usize)?.iter().map(|resource| resource.units).sum() {
+        1..=UNITS => description.set(new_handle()),
+        _ => Err(code::INVALID_VALUE),
+    }
+}
+
+pub fn create(green: Out<Handle>, _description: Handle, device: i32, _flags: u32) -> Outcome {
+    let (primary, handle) = (context::primary(device)?, new_handle());
+    let mut state = state();
+    state.contexts.0.insert(handle, Context::new(handle, primary.device, Kind::Green(primary, 0.into())));
+    green.set(state.green_contexts.insert(handle))
+}
+
+pub fn destroy(green: Handle) -> Outcome {
+    let mut state = state();
+    let handle = state.green_contexts.remove(green)?;
+    state.contexts.remove(handle)?.mark_destroyed();
+    if state.streams.0.values().any(|stream| stream.context.handle == handle) {
+        misuse(0, "a green context must outlive its streams");
+    }
+    Ok(())
+}
+
+pub fn as_context(context: Out<Handle>, green: Handle) -> Outcome {
+    context.set(*state().green_contexts.get(green)?)
+}
+
+pub fn create_stream(stream: Out<Handle>, green: Handle, _flags: u32, priority: i32) -> Outcome {
+    let handle = *state().green_contexts.get(green)?;
+    let context = state().contexts.get(handle)?.clone();
+    stream::create_in(context, stream, priority)
+}
