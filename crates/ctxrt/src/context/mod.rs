@@ -1,0 +1,256 @@
+//! Contexts: who owns streams, memory and modules.
+
+mod builder;
+mod close;
+mod current;
+mod lease;
+mod tenant;
+mod worker;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+pub use builder::{ContextBuilder, Isolation};
+pub use current::{Bound, Scope, set_device};
+pub(crate) use tenant::Tenant;
+pub(crate) use worker::SpareWorker;
+pub use worker::serve_if_worker;
+
+use crate::error::closed;
+use crate::memory::{Arena, Region};
+use crate::native::{Native, Partition};
+use crate::protocol::Pass;
+use crate::queue::{Point, Points, Queue};
+use crate::{Device, Error, MemoryUsage, Priority, Result, Stream, deadline_in, hal};
+
+/// An owner of streams, memory, modules and settings on one device.
+///
+/// Clones are the same context. It lives while any handle to it or to something in it does, or until
+/// [`close`](Self::close). Every method works from any thread, whatever context is current there.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// let context = ctxrt::Device::best()?.context().name("tenant").memory_limit(1 << 20).build()?;
+/// let stream = context.default_stream();
+/// let too_large = stream.zeros::<u8>(2 << 20).unwrap_err();
+/// assert_eq!(too_large.kind(), ctxrt::ErrorKind::OutOfMemory);
+/// context.close()
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Context(Arc<lease::Handle>);
+
+pub(crate) struct Inner {
+    pub tenant: Arc<Tenant>,
+    pub device: Device,
+    pub arena: Arena,
+    pub is_default: bool,
+    isolation: Isolation,
+    priority: Priority,
+    units: u32,
+    default_queue: Arc<Queue>,
+    /// `None` once closed.
+    backing: Mutex<Option<Backing>>,
+    /// Regions that stand for a native object, by their address in memory, for `close` to release.
+    pub resources: Mutex<HashMap<usize, Weak<Region>>>,
+    pub module_count: Arc<()>,
+    /// Other contexts' copies that use our memory.
+    visitors: Mutex<Points>,
+    handle: Mutex<Weak<lease::Handle>>,
+}
+
+#[derive(Clone)]
+struct Backing {
+    native: Arc<Native>,
+    partition: Option<Arc<Partition>>,
+}
+
+impl Context {
+    /// The name that its errors carry.
+    pub fn name(&self) -> &str {
+        &self.tenant().name
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.inner().device
+    }
+
+    /// How strongly it is separated from other contexts, as it was asked for.
+    pub fn isolation(&self) -> Isolation {
+        self.inner().isolation
+    }
+
+    /// The compute units that its streams can use. A partition may have more than it asked for.
+    pub fn units(&self) -> u32 {
+        self.inner().units
+    }
+
+    /// The stream that every context has. It does not order itself against any other.
+    pub fn default_stream(&self) -> Stream {
+        Stream::default_of(self, &self.inner().default_queue, self.inner().priority)
+    }
+
+    /// Makes a stream with the context's priority. Streams are pooled, so this is cheap.
+    pub fn create_stream(&self) -> Result<Stream> {
+        self.create_stream_with_priority(self.inner().priority)
+    }
+
+    /// Makes a stream with a priority of its own.
+    pub fn create_stream_with_priority(&self, priority: Priority) -> Result<Stream> {
+        self.call("creating a stream", || self.new_stream(priority))
+    }
+
+    /// Waits for the work queued so far on all of this context's streams, and on no others.
+    pub fn synchronize(&self) -> Result<()> {
+        self.synchronize_until(None)
+    }
+
+    /// Like [`synchronize`](Self::synchronize), but gives `TimedOut` after `timeout`.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        self.synchronize_until(deadline_in(timeout))
+    }
+
+    /// Fails with the first fault that broke this context, or if it is closed. Does not wait.
+    pub fn health(&self) -> Result<()> {
+        self.call("the health check", || {
+            self.native()?.hal.probe()?;
+            self.tenant().queues().iter().try_for_each(|queue| queue.poll())?;
+            self.tenant().health()
+        })
+    }
+
+    /// How much memory the context uses and caches.
+    pub fn memory_usage(&self) -> MemoryUsage {
+        self.inner().arena.usage()
+    }
+
+    /// The bytes that are free on the whole device, as the driver sees it. Cached memory is not free.
+    pub fn free_device_memory(&self) -> Result<usize> {
+        self.call("reading the free memory", || Ok(self.native()?.hal.memory_info()?.0))
+    }
+
+    /// Ends all work of an [`Isolation::Process`] context now, even a kernel that would run for ever.
+    ///
+    /// Pending waits and later calls give `Aborted`. Other contexts cannot do this, and give `Unsupported`.
+    pub fn abort(&self) -> Result<()> {
+        self.set_deadline(Some(Instant::now()))
+    }
+
+    /// [Aborts](Self::abort) the context at `deadline`, unless a later call moves it or cancels it with `None`.
+    pub fn set_deadline(&self, deadline: Option<Instant>) -> Result<()> {
+        // No pass is taken: this is how to end a `close` that waits for a hung kernel.
+        self.label("aborting", crate::life::check().and_then(|()| self.native()?.hal.abort_at(deadline)))
+    }
+
+    fn synchronize_until(&self, deadline: Option<Instant>) -> Result<()> {
+        let tails = || self.tenant().queues().iter().map(Queue::tail).collect::<hal::Result<Vec<_>>>();
+        let tails = self.call("synchronizing", tails)?;
+        self.label("synchronizing", tails.iter().try_for_each(|tail| tail.synchronize(deadline)))
+    }
+
+    pub(crate) fn new_stream(&self, priority: Priority) -> hal::Result<Stream> {
+        Ok(Stream::owning(self, self.new_queue(priority)?, priority, None))
+    }
+
+    pub(crate) fn new_queue(&self, priority: Priority) -> hal::Result<Arc<Queue>> {
+        let Backing { native, partition } = self.inner().backing.lock().clone().ok_or_else(closed)?;
+        Queue::new(self.tenant(), native.stream(priority, partition)?)
+    }
+
+    pub(crate) fn priority(&self) -> Priority {
+        self.inner().priority
+    }
+
+    #[inline]
+    pub(crate) fn inner(&self) -> &Arc<Inner> {
+        &self.0.inner
+    }
+
+    #[inline]
+    pub(crate) fn tenant(&self) -> &Arc<Tenant> {
+        &self.inner().tenant
+    }
+
+    pub(crate) fn native(&self) -> hal::Result<Arc<Native>> {
+        self.inner().native().ok_or_else(closed)
+    }
+
+    /// Keeps this context open during a call on another one.
+    pub(crate) fn pass(&self) -> hal::Result<Pass<'_>> {
+        self.tenant().pass().map_err(|cause| match cause.kind() {
+            hal::ErrorKind::ContextClosed => {
+                hal::Error::new(cause.kind(), format!("context {:?}, which owns it, is closed", self.name()))
+            }
+            _ => cause,
+        })
+    }
+
+    /// Runs the body of a public call: refused once closed or faulted, waited for by `close`, and its error labelled.
+    #[inline]
+    pub(crate) fn call<T>(&self, operation: &'static str, body: impl FnOnce() -> hal::Result<T>) -> Result<T> {
+        self.label(operation, self.tenant().pass().and_then(|_pass| body()))
+    }
+
+    #[inline]
+    pub(crate) fn label<T>(&self, operation: &'static str, result: hal::Result<T>) -> Result<T> {
+        result.map_err(|cause| self.error(operation, cause))
+    }
+
+    pub(crate) fn error(&self, operation: &'static str, cause: hal::Error) -> Error {
+        Error::new(operation, Some(&self.tenant().name), cause)
+    }
+
+    /// Notes that another context's work uses our memory, which `close` must then leave until it has ended.
+    pub(crate) fn note_visitor(&self, point: Point) {
+        if !self.inner().is_default {
+            let mut visitors = self.inner().visitors.lock();
+            visitors.retain(|earlier| {
+                !earlier.has_ended() && (earlier.queue.id != point.queue.id || earlier.number > point.number)
+            });
+            visitors.push(point);
+        }
+    }
+}
+
+impl Inner {
+    /// Gives idle memory back to the driver, and returns whether more may follow when work ends.
+    pub fn trim_cache(&self) -> bool {
+        let more_to_come = self.arena.trim();
+        self.native().iter().for_each(Native::free_spare_memory);
+        more_to_come
+    }
+
+    pub fn native(&self) -> Option<Arc<Native>> {
+        self.backing.lock().as_ref().map(|backing| backing.native.clone())
+    }
+}
+
+impl PartialEq for Context {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self.inner(), other.inner())
+    }
+}
+
+impl Eq for Context {}
+
+impl std::hash::Hash for Context {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.tenant().id.hash(state);
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("name", &self.name())
+            .field("device", self.device())
+            .field("isolation", &self.isolation())
+            .finish()
+    }
+}

@@ -1,0 +1,102 @@
+//! A runtime through which many threads share accelerators without ever being in the wrong context.
+//!
+//! One program runs on NVIDIA GPUs, Huawei Ascend NPUs and an embedded CPU device that executes PTX. Drivers load at
+//! run time, so building needs no toolkit.
+//!
+//! ```
+//! use ctxrt::{Device, Launch};
+//!
+//! # fn main() -> ctxrt::Result<()> {
+//! let context = Device::best()?.context().name("tenant").build()?;
+//! let saxpy = context.load_module(include_bytes!("../examples/saxpy.ptx"))?.kernel("saxpy")?;
+//! let stream = context.default_stream();
+//! let x = stream.upload(&[1.0f32, 2.0])?;
+//! let mut y = stream.upload(&[10.0f32, 20.0])?;
+//! // SAFETY: saxpy reads two floats of x and updates two floats of y.
+//! unsafe { stream.launch(&saxpy, Launch::linear(2, 256), (2i32, 3.0f32, &x, &mut y)) }?;
+//! assert_eq!(stream.download(&y)?, [13.0, 26.0]);
+//! # Ok(()) }
+//! ```
+//!
+//! # Design
+//!
+//! - **[`Device`] → [`Context`] → [`Stream`].** A context owns streams, memory and modules. It costs microseconds by
+//!   default, and a stronger [`Isolation`] adds compute units, a driver context or a process of its own.
+//! - **Objects know their context.** Every handle is `Send + Sync`, and every call and drop works on any thread and
+//!   leaves that thread's native context as it was. [`Context::enter`] is for foreign libraries and for code that asks
+//!   for [`Context::current`].
+//! - **Borrows give the order.** `&buffer` is a read and `&mut buffer` a write. Conflicting uses are ordered across
+//!   streams, at no driver call while a [`Buffer`] stays on one stream.
+//! - **Queued work keeps what it uses alive.** Handles drop in any order, and a drop never blocks or panics.
+//! - **Only launching is `unsafe`** in everyday use, because a kernel can write anywhere.
+//! - **No global lock** is on the path of a launch, copy, allocation or context switch, and no user code runs under a
+//!   runtime lock or on a driver's thread.
+//! - **An [`Error`] says** the operation, the context, the driver's code and what to do.
+//!
+//! # Features
+//!
+//! `cuda`, `ascend` and `cpu` are the back ends, and `process` gives [`Isolation::Process`]. All are on by default.
+//!
+//! # Environment
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `CTXRT_DEVICE` | the device that [`Device::best`] gives: `cuda:1`, `ascend:0`, `cpu` |
+//! | `CTXRT_CHECK=races` | [race checks](CpuOptions::check_races) on the CPU device |
+//! | `CTXRT_TRACE` | a file to write a [timeline](start_trace) to |
+//! | `CTXRT_STAGING_MIB` | the most pinned staging memory of each driver context, 4 to 4096; 64 by default |
+//! | `CTXRT_CUDA_LIBRARY`, `CTXRT_ASCEND_LIBRARY` | another file for the driver's library |
+
+mod backend;
+mod background;
+mod context;
+mod device;
+mod error;
+mod interop;
+mod launch;
+mod life;
+mod memory;
+mod module;
+mod native;
+mod protocol;
+mod queue;
+mod stream;
+mod trace;
+mod transfer;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ctxrt_hal as hal;
+
+pub use backend::{Backend, CpuOptions};
+/// The element types of buffers: plain data that is valid for any bytes. `bytemuck` derives it for structs.
+pub use bytemuck::Pod;
+pub use context::{Bound, Context, ContextBuilder, Isolation, Scope, serve_if_worker, set_device};
+pub use ctxrt_hal::{
+    DeviceProperties, Dim3, ErrorKind, KernelAttributes, LibrarySearch, MemoryKind, Ownership, Priority, WaitPolicy,
+};
+pub use device::Device;
+pub use error::{Error, Refused, Result};
+pub use half::{bf16, f16};
+pub use launch::{Args, Argument, Arguments, ByValue, Declared, Launch};
+pub use memory::{Buffer, MemoryUsage, ReadGuard, Slice, SliceMut, Unordered, WriteGuard};
+pub use module::{Kernel, MAX_MODULE_BYTES, Module};
+pub use stream::{Completion, Download, Event, Graph, Stream};
+pub use trace::{flush_trace, start_trace};
+
+/// The primitives of `protocol`, which the loom models replace.
+mod sync {
+    pub use std::sync::{Condvar, Mutex, MutexGuard, atomic};
+}
+
+/// A number above 0 that this process never gives again.
+fn unique_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// `None` for a time-out too long to pass.
+fn deadline_in(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
+}

@@ -1,0 +1,131 @@
+//! A native context and what is pooled in it.
+//!
+//! Whatever names a back-end object holds an `Arc<Native>`, so no call can reach a destroyed context. What `Native`
+//! itself keeps are bare ids, which it destroys when the last holder goes.
+
+mod modules;
+mod segments;
+mod streams;
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use modules::Instance;
+pub use segments::Segment;
+pub use streams::{Partition, RawStream};
+
+use crate::transfer::Staging;
+use crate::{background, hal, life, unique_id};
+
+const MAX_SPARE_TIMERS: usize = 1024;
+
+pub struct Native {
+    pub id: u64,
+    pub hal: ManuallyDrop<Box<dyn hal::Context>>,
+    pub capabilities: hal::Capabilities,
+    pub fault: Arc<hal::FaultLatch>,
+    pub staging: Staging,
+    idle_streams: Mutex<Vec<streams::Idle>>,
+    spare_timers: Mutex<Vec<hal::TimerId>>,
+    spare_memory: Mutex<Vec<hal::Allocation>>,
+    modules: Mutex<modules::Table>,
+}
+
+/// A pooled timer. Drop it only once its timestamp has ended.
+pub struct Timer {
+    pub native: Arc<Native>,
+    pub id: hal::TimerId,
+}
+
+/// An executable graph. Drop it only once its last run has ended.
+pub struct NativeGraph {
+    pub native: Arc<Native>,
+    pub id: hal::GraphId,
+}
+
+impl Native {
+    pub fn open(open: impl FnOnce() -> hal::Result<Box<dyn hal::Context>>) -> hal::Result<Arc<Self>> {
+        // Nothing may fail after `open`: a foreign context stays with its maker if adopting it fails.
+        let (staging, context) = (Staging::new()?, open()?);
+        life::watch_for_exit_after(context.capabilities().binds);
+        Ok(Arc::new(Self {
+            id: unique_id(),
+            staging,
+            capabilities: context.capabilities(),
+            fault: context.fault_latch(),
+            hal: ManuallyDrop::new(context),
+            idle_streams: Mutex::default(),
+            spare_timers: Mutex::default(),
+            spare_memory: Mutex::default(),
+            modules: Mutex::default(),
+        }))
+    }
+
+    /// Whether native objects must be left alone: after a fault nothing can be proved idle.
+    pub fn is_lost(&self) -> bool {
+        life::forked() || self.fault.check().is_err()
+    }
+
+    /// Runs a destructor that may block, later, and keeps the context until then.
+    pub fn clean_up(self: &Arc<Self>, destroy: impl FnOnce(&dyn hal::Context) + Send + 'static) {
+        if !self.is_lost() {
+            let native = self.clone();
+            background::clean_up(move || destroy(&**native.hal));
+        }
+    }
+
+    pub fn timer(self: &Arc<Self>) -> hal::Result<Timer> {
+        let spare = self.spare_timers.lock().pop();
+        Ok(Timer { id: spare.map_or_else(|| self.hal.create_timer(), Ok)?, native: self.clone() })
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        if self.native.is_lost() {
+            return;
+        }
+        let (id, mut spare) = (self.id, self.native.spare_timers.lock());
+        if spare.len() < MAX_SPARE_TIMERS {
+            return spare.push(id);
+        }
+        drop(spare);
+        // SAFETY: the timer is ours and idle.
+        self.native.clean_up(move |hal| unsafe { hal.destroy_timer(id) });
+    }
+}
+
+impl Drop for NativeGraph {
+    fn drop(&mut self) {
+        let id = self.id;
+        // SAFETY: the graph is ours and idle.
+        self.native.clean_up(move |hal| unsafe { hal.destroy_graph(id) });
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        let streams = std::mem::take(self.idle_streams.get_mut());
+        let timers = std::mem::take(self.spare_timers.get_mut());
+        let mut memory = std::mem::take(self.spare_memory.get_mut());
+        memory.extend(self.staging.allocations());
+        let modules = self.modules.get_mut().ids();
+        let lost = self.is_lost();
+        // SAFETY: the field is not used again.
+        let hal = unsafe { ManuallyDrop::take(&mut self.hal) };
+        background::clean_up(move || {
+            if lost {
+                return;
+            }
+            // SAFETY: these ids are ours. Every stream has gone, and a stream goes only once it is idle.
+            unsafe {
+                streams.into_iter().for_each(|stream| hal.destroy_stream(stream.id));
+                timers.into_iter().for_each(|timer| hal.destroy_timer(timer));
+                modules.into_iter().for_each(|module| hal.unload_module(module));
+                memory.into_iter().for_each(|allocation| hal.free(allocation));
+            }
+        });
+    }
+}

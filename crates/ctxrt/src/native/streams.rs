@@ -1,0 +1,112 @@
+//! Native streams, which are pooled, and the partitions that confine them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Native;
+use crate::{Priority, hal};
+
+const MAX_IDLE_STREAMS: usize = 128;
+
+pub struct Idle {
+    pub id: hal::StreamId,
+    priority: Priority,
+    last_number: u64,
+}
+
+/// A native stream. Drop it only when it is idle, or after a fault.
+pub struct RawStream {
+    pub native: Arc<Native>,
+    pub id: hal::StreamId,
+    /// The back end's numbering goes on when the stream is reused.
+    pub last_number: AtomicU64,
+    /// `None` for a stream that no other context may get.
+    pooled_as: Option<Priority>,
+    partition: Option<Arc<Partition>>,
+}
+
+/// Compute units that are set aside. Its streams keep it alive.
+pub struct Partition {
+    native: Arc<Native>,
+    id: hal::PartitionId,
+    pub units: u32,
+}
+
+impl Native {
+    pub fn stream(self: &Arc<Self>, priority: Priority, partition: Option<Arc<Partition>>) -> hal::Result<RawStream> {
+        let pooled_as = partition.is_none().then_some(priority);
+        let idle = pooled_as.and_then(|priority| {
+            let mut idle = self.idle_streams.lock();
+            idle.iter().rposition(|stream| stream.priority == priority).map(|index| idle.remove(index))
+        });
+        let (id, last_number) = match idle {
+            Some(idle) => (idle.id, idle.last_number),
+            None => (self.create_stream(priority, partition.as_deref())?, 0),
+        };
+        Ok(RawStream { native: self.clone(), id, last_number: last_number.into(), pooled_as, partition })
+    }
+
+    /// # Safety
+    /// `raw` is a stream of this context that stays alive as `ownership` says.
+    pub unsafe fn adopt_stream(self: &Arc<Self>, raw: u64, ownership: hal::Ownership) -> hal::Result<RawStream> {
+        // SAFETY: the caller's promise.
+        let id = unsafe { self.hal.adopt_stream(raw, ownership) }?;
+        Ok(RawStream { native: self.clone(), id, last_number: 0.into(), pooled_as: None, partition: None })
+    }
+
+    pub fn partition(self: &Arc<Self>, units: u32) -> hal::Result<Arc<Partition>> {
+        let (id, units) = self.hal.create_partition(units).or_else(|error| {
+            if error.kind() != hal::ErrorKind::LimitExceeded {
+                return Err(error);
+            }
+            crate::background::await_clean_up();
+            self.hal.create_partition(units)
+        })?;
+        Ok(Arc::new(Partition { native: self.clone(), id, units }))
+    }
+
+    fn create_stream(&self, priority: Priority, partition: Option<&Partition>) -> hal::Result<hal::StreamId> {
+        // SAFETY: the partition is alive and of this context.
+        let create = || unsafe { self.hal.create_stream(priority, partition.map(|partition| partition.id)) };
+        create().or_else(|error| {
+            if error.kind() != hal::ErrorKind::LimitExceeded {
+                return Err(error);
+            }
+            // The driver has few streams, and the pool may hold some of another priority.
+            let idle = std::mem::take(&mut *self.idle_streams.lock());
+            // SAFETY: pooled streams are idle, and nobody else has them.
+            idle.into_iter().for_each(|stream| unsafe { self.hal.destroy_stream(stream.id) });
+            crate::background::await_clean_up();
+            create()
+        })
+    }
+}
+
+impl Drop for RawStream {
+    fn drop(&mut self) {
+        if self.native.is_lost() {
+            return;
+        }
+        let id = self.id;
+        if let Some(priority) = self.pooled_as {
+            let mut idle = self.native.idle_streams.lock();
+            if idle.len() < MAX_IDLE_STREAMS {
+                return idle.push(Idle { id, priority, last_number: self.last_number.load(Ordering::Relaxed) });
+            }
+        }
+        let partition = self.partition.take();
+        self.native.clean_up(move |hal| {
+            // SAFETY: the stream is ours and idle.
+            unsafe { hal.destroy_stream(id) };
+            drop(partition);
+        });
+    }
+}
+
+impl Drop for Partition {
+    fn drop(&mut self) {
+        let id = self.id;
+        // SAFETY: each of its streams held it until the stream was destroyed.
+        self.native.clean_up(move |hal| unsafe { hal.destroy_partition(id) });
+    }
+}

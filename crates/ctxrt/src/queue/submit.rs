@@ -1,0 +1,265 @@
+//! Issuing work: the one path that every launch, copy and fill takes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::held::Held;
+use super::{Point, Points, Queue, STRIDE, State, in_callback};
+use crate::error;
+use crate::hal::{self, Command};
+use crate::memory::{Admission, Mode, Region, Use};
+
+/// How long to wait for another thread to finish the call that queues our dependency, before holding ours on the host.
+const RELEASE_PATIENCE: Duration = Duration::from_micros(100);
+
+/// Uses that fit on the stack: a launch's 32 buffers and its module.
+const INLINE_USES: usize = 36;
+
+/// Commands that run back to back, and what they need.
+pub struct Work<'a> {
+    pub commands: &'a [Command<'a>],
+    pub uses: &'a [Use<'a>],
+    /// For a launch: its module's lifetime token, the serial of the loaded instance, and the kernel's name.
+    pub code: Option<(&'a Arc<Region>, u64, &'a str)>,
+    /// Other queues' work to wait for, beyond what the uses imply.
+    pub after: Option<&'a Point>,
+    /// Whether somebody will wait for exactly this work.
+    pub mark: bool,
+    /// Whether this is a piece of the transfer that has claimed its buffer.
+    pub claimed: bool,
+}
+
+impl<'a> Work<'a> {
+    #[inline]
+    pub fn new(commands: &'a [Command<'a>], uses: &'a [Use<'a>]) -> Self {
+        Self { commands, uses, code: None, after: None, mark: false, claimed: false }
+    }
+
+    pub fn nothing(uses: &'a [Use<'a>]) -> Self {
+        Self::new(&[Command::Nothing], uses)
+    }
+
+    pub fn marked(self) -> Self {
+        Self { mark: true, ..self }
+    }
+
+    /// Each region once, with its strongest use, in locking order.
+    #[inline]
+    pub(super) fn regions(&self, regions: &mut SmallVec<[(&'a Arc<Region>, Mode); INLINE_USES]>) {
+        regions.extend(self.uses.iter().map(|used| (used.region, used.mode)));
+        regions.extend(self.code.map(|(token, ..)| (token, Mode::Unordered)));
+        regions.sort_unstable_by_key(|(region, mode)| (Arc::as_ptr(region), std::cmp::Reverse(*mode)));
+        regions.dedup_by_key(|(region, _)| Arc::as_ptr(region));
+    }
+}
+
+/// What entering work into its buffers' trackers found.
+#[derive(Default)]
+struct Registered {
+    conflicts: Points,
+    shared_regions: SmallVec<[usize; 4]>,
+}
+
+impl Queue {
+    /// Orders `work` behind whatever conflicts with it and queues it. Returns its last number.
+    pub fn submit(self: &Arc<Self>, work: Work<'_>) -> hal::Result<u64> {
+        let mut regions = SmallVec::new();
+        work.regions(&mut regions);
+        let mut found = Registered::default();
+        loop {
+            let mut state = self.state.lock();
+            if state.raw.is_none() {
+                return self.tenant.check().and(error::invalid("the stream's recording has ended"));
+            }
+            if state.recording.is_some() {
+                return self.record(&mut state, &work, &regions).map(|()| 0);
+            }
+            self.check_room(&state, work.commands.len())?;
+            let previous = self.issued.load(Ordering::Relaxed);
+            let last = previous + STRIDE * work.commands.len() as u64;
+            if self.register(&regions, last, work.claimed, &mut found)? {
+                found.conflicts.extend(work.after.filter(|point| point.queue.id != self.id).cloned());
+                return self.issue(&mut state, &work, previous, &mut found).map(|()| last);
+            }
+            // A copy in several pieces has one of the buffers, and must not be cut in two.
+            drop(state);
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    pub fn submit_point(self: &Arc<Self>, work: Work<'_>) -> hal::Result<Point> {
+        self.submit(work).map(|number| Point { queue: self.clone(), number })
+    }
+
+    /// Takes the number `last` and notes it in every tracker, or does nothing and returns false.
+    ///
+    /// All trackers are locked at once. That puts the operations on any set of buffers in one order, so their waits
+    /// can form no cycle.
+    #[inline]
+    fn register(
+        self: &Arc<Self>,
+        regions: &[(&Arc<Region>, Mode)],
+        last: u64,
+        claimed: bool,
+        found: &mut Registered,
+    ) -> hal::Result<bool> {
+        let mut trackers = SmallVec::<[_; INLINE_USES]>::new();
+        for (region, mode) in regions {
+            let tracker = region.tracker.lock();
+            // A callback may be what the claiming copy waits for.
+            if tracker.admit(*mode)? == Admission::AfterTransfer && !claimed && !in_callback() {
+                return Ok(false);
+            }
+            trackers.push(tracker);
+        }
+        self.issued.store(last, Ordering::Release);
+        for (tracker, (region, mode)) in trackers.iter_mut().zip(regions) {
+            tracker.note(self, last, *mode, &mut found.conflicts);
+            if *mode != Mode::Unordered {
+                tracker.shared |= region.tenant_id != self.tenant.id;
+                if tracker.shared {
+                    found.shared_regions.push(Arc::as_ptr(region).addr());
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Queues registered work. Its numbers are used up whatever fails, since other queues may wait for them already.
+    #[inline]
+    fn issue(
+        self: &Arc<Self>,
+        state: &mut State,
+        work: &Work<'_>,
+        previous: u64,
+        found: &mut Registered,
+    ) -> hal::Result<()> {
+        let mut outcome = Ok(());
+        // An event recorded late would also cover this work, and tie the other users of a shared buffer to it.
+        if state.shared_regions.iter().any(|region| !found.shared_regions.contains(region)) {
+            outcome = self.mark_tail(state);
+        }
+        std::mem::swap(&mut state.shared_regions, &mut found.shared_regions);
+        for conflict in found.conflicts.drain(..) {
+            outcome = outcome.and(self.wait_for(state, conflict));
+        }
+        let mut number = previous;
+        for command in work.commands {
+            number += STRIDE;
+            let command = if outcome.is_ok() { command } else { &Command::Nothing };
+            outcome =
+                outcome.and(self.enqueue(state, number, command, work.code.map(|(_, serial, name)| (serial, name))));
+        }
+        if work.mark { outcome.and_then(|()| self.mark_tail(state)) } else { outcome }
+    }
+
+    #[inline]
+    fn enqueue(
+        self: &Arc<Self>,
+        state: &mut State,
+        number: u64,
+        command: &Command<'_>,
+        kernel: Option<(u64, &str)>,
+    ) -> hal::Result<()> {
+        let name = kernel.map(|(_, name)| name);
+        if !state.held.is_empty() {
+            state.held.push_back(Held::command(number, command, name));
+            return Ok(());
+        }
+        if let (Command::Launch(launch), Some((serial, _))) = (command, kernel)
+            && self.batches(state, launch)
+        {
+            return self.collect(state, number, serial, launch);
+        }
+        let flushed = self.flush_batch(state);
+        self.release(state, number, command, name).and(flushed)
+    }
+
+    /// Hands one command to the back end.
+    #[inline]
+    pub(super) fn release(
+        self: &Arc<Self>,
+        state: &mut State,
+        number: u64,
+        command: &Command<'_>,
+        kernel: Option<&str>,
+    ) -> hal::Result<()> {
+        if self.wanted.load(Ordering::Relaxed) > state.marked {
+            // Only a help to watchers, and the next command tries again.
+            let _ = self.mark_released(state);
+        }
+        let raw = state.raw.as_ref().ok_or_else(error::closed)?;
+        // SAFETY: the state lock excludes other submissions, and the trackers keep what the command names alive.
+        let submit = |number, command: &Command<'_>| unsafe { raw.native.hal.submit(raw.id, number, command) };
+        let outcome = match &mut state.track {
+            None => submit(number, command),
+            Some(track) => track.time(self, raw, number, (command, kernel), submit),
+        };
+        self.released.store(number, Ordering::Release);
+        outcome
+    }
+
+    /// Makes the end of everything issued so far visible on its own.
+    pub fn mark(self: &Arc<Self>) -> hal::Result<()> {
+        self.mark_tail(&mut self.state.lock())
+    }
+
+    pub(super) fn mark_tail(self: &Arc<Self>, state: &mut State) -> hal::Result<()> {
+        if !state.held.is_empty() {
+            if !matches!(state.held.back(), Some(Held::Mark)) {
+                state.held.push_back(Held::Mark);
+            }
+            return Ok(());
+        }
+        self.flush_batch(state)?;
+        self.mark_released(state)
+    }
+
+    pub(super) fn mark_released(&self, state: &mut State) -> hal::Result<()> {
+        let released = self.released.load(Ordering::Relaxed);
+        if let Some(raw) = state.raw.as_ref().filter(|_| released > state.marked && !self.has_ended(released)) {
+            // SAFETY: `raw` keeps the stream alive.
+            unsafe { raw.native.hal.mark(raw.id) }?;
+        }
+        state.marked = released;
+        Ok(())
+    }
+
+    /// Holds back what is issued next until `point`, of another queue, has ended.
+    fn wait_for(self: &Arc<Self>, state: &mut State, point: Point) -> hal::Result<()> {
+        let slot = point.queue.id as usize % state.waited.len();
+        let (waited_queue, waited_number) = state.waited[slot];
+        if point.has_ended() || (waited_queue == point.queue.id && waited_number >= point.number) {
+            return Ok(());
+        }
+        state.waited[slot] = (point.queue.id, point.number);
+        state.track.iter_mut().for_each(|track| track.waited = true);
+        // Nobody who waits for our earlier work should come to wait for another tenant's.
+        let foreign = point.queue.tenant.id != self.tenant.id;
+        let outcome = if foreign { self.mark_tail(state) } else { self.flush_batch(state) };
+
+        let same_native = point.queue.tenant.native_id == self.tenant.native_id;
+        let released = || {
+            let patience = Some(Instant::now() + RELEASE_PATIENCE);
+            hal::poll_until(patience, || Ok(point.queue.is_released(point.number))).unwrap_or(false)
+        };
+        let on_device = state.held.is_empty() && same_native && released();
+        // If the driver refuses the wait, the host can still keep the order.
+        let waiting = on_device && self.wait_on_device(state, &point).is_ok();
+        if !waiting && !point.poll() {
+            self.hold_behind(state, point);
+        }
+        outcome
+    }
+
+    pub(super) fn wait_on_device(&self, state: &State, point: &Point) -> hal::Result<()> {
+        let raw = state.raw.as_ref().ok_or_else(error::closed)?;
+        // A retired queue has ended.
+        let Ok(other) = point.queue.raw() else { return Ok(()) };
+        // SAFETY: both streams are alive and of one native context, and the state lock excludes other submissions.
+        unsafe { raw.native.hal.wait_on_device(raw.id, other.id, point.number) }
+    }
+}

@@ -1,0 +1,140 @@
+//! Futures for any executor.
+//!
+//! Their work is queued when they are made, and owns all the memory that it touches. A future only watches, so it can be
+//! dropped or forgotten at any time.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+
+use parking_lot::Mutex;
+
+use crate::background::WAKERS;
+use crate::memory::Region;
+use crate::queue::Point;
+use crate::{Buffer, Context, MemoryKind, Pod, Result, Slice, Stream, hal, life, transfer};
+
+/// A future that is ready once some work has ended, with the outcome. Dropping it cancels nothing.
+#[must_use = "futures do nothing unless polled"]
+pub struct Completion {
+    context: Context,
+    point: hal::Result<Point>,
+    /// Shared with the watcher, from the first poll that has to wait.
+    waker: Option<Arc<Mutex<Option<Waker>>>>,
+}
+
+/// A future for a buffer's elements. See [`Stream::download_async`].
+#[must_use = "futures do nothing unless polled"]
+pub struct Download<T> {
+    copied: Completion,
+    landing: Option<Buffer<T>>,
+}
+
+impl Stream {
+    /// A future that is ready once the work queued so far has ended.
+    pub fn completion(&self) -> Completion {
+        Completion::new(&self.context, self.context.tenant().pass().and_then(|_pass| self.marked_tail()))
+    }
+
+    /// Queues a download now, and returns a future for its result, which does not borrow the buffer.
+    ///
+    /// The data lands in pinned memory, which counts towards the context's pinned limit until the future is dropped.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// let stream = ctxrt::Device::best()?.default_context()?.create_stream()?;
+    /// let result = stream.download_async(&stream.upload(&[1u8, 2])?);
+    /// assert_eq!(pollster::block_on(result)?, [1, 2]);
+    /// # Ok(()) }
+    /// ```
+    pub fn download_async<'a, T: Pod>(&self, from: impl Into<Slice<'a, T>>) -> Download<T> {
+        let (from, mut landing) = (from.into(), None);
+        let point = self.context.tenant().pass().and_then(|_pass| {
+            self.refuse_recording()?;
+            from.view.region.check_user(&self.context)?;
+            let region = Region::allocate(&self.context, MemoryKind::Pinned, from.view.bytes, Some(&self.queue))?;
+            transfer::copy(self, landing.insert(Buffer::new(region, from.len())).view(), from.view)?;
+            self.marked_tail()
+        });
+        Download { copied: Completion::new(&self.context, point), landing }
+    }
+}
+
+impl Completion {
+    pub(super) fn new(context: &Context, point: hal::Result<Point>) -> Self {
+        Self { context: context.clone(), point, waker: None }
+    }
+
+    fn has_ended(&mut self, waker: &Waker) -> hal::Result<bool> {
+        life::check()?;
+        let point = self.point.as_ref().map_err(Clone::clone)?;
+        if point.query()? {
+            return Ok(true);
+        }
+        point.refuse_deadlock()?;
+        let is_first = self.waker.is_none();
+        let (slot, waker) = (self.waker.get_or_insert_default(), waker.clone());
+        let replaced = slot.lock().replace(waker);
+        drop(replaced);
+        if is_first {
+            let slot = slot.clone();
+            let wake = move || {
+                let waker = slot.lock().take();
+                waker.into_iter().for_each(Waker::wake);
+            };
+            point.queue.watch(point.number, Box::new(|| WAKERS.spawn(wake)));
+            return Ok(false);
+        }
+        // The watcher may have run just before the new waker was in place.
+        point.query()
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut std::task::Context<'_>) -> Poll<Result<()>> {
+        match self.has_ended(task.waker()) {
+            Ok(false) => Poll::Pending,
+            Ok(true) => Poll::Ready(Ok(())),
+            Err(cause) => {
+                // Some errors are reported once, and a second poll must not read them as success.
+                self.point = Err(cause.clone());
+                Poll::Ready(Err(self.context.error("awaiting", cause)))
+            }
+        }
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        // The work may never end, and must not keep the task alive.
+        let waker = self.waker.as_ref().filter(|_| !life::forked()).and_then(|slot| slot.lock().take());
+        drop(waker);
+    }
+}
+
+impl<T: Pod> Future for Download<T> {
+    type Output = Result<Vec<T>>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut std::task::Context<'_>) -> Poll<Self::Output> {
+        ready!(Pin::new(&mut self.copied).poll(task))?;
+        let Some(landing) = &self.landing else { return Poll::Ready(Ok(Vec::new())) };
+        let mut data = landing.context().label("downloading", super::memory::reserve(landing.len()))?;
+        data.extend_from_slice(&landing.read()?);
+        Poll::Ready(Ok(data))
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").field("context", &self.context.name()).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Download<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Download").field("context", &self.copied.context.name()).finish_non_exhaustive()
+    }
+}

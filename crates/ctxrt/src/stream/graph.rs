@@ -1,0 +1,114 @@
+//! Work that is recorded once and replayed many times.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::hal::{Command, OwnedCommand};
+use crate::memory::{Mode, Region, Use};
+use crate::native::NativeGraph;
+use crate::queue::{Queue, Recording, Work};
+use crate::{Context, Result, Stream, life};
+
+/// Recorded work, for [`Stream::replay`]. It keeps its buffers and modules alive. Clones are the same graph.
+#[derive(Clone)]
+pub struct Graph(Arc<Inner>);
+
+struct Inner {
+    /// Each replay writes it, so that two never overlap. It holds the driver's graph, if there is one.
+    token: Arc<Region>,
+    commands: Vec<OwnedCommand>,
+    regions: Vec<(Arc<Region>, Mode)>,
+}
+
+/// Ends a recording whose closure panicked.
+struct Unfinished<'a>(&'a Queue);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        if !life::forked() {
+            drop(self.0.end_recording());
+        }
+    }
+}
+
+impl Context {
+    /// Records what `f` queues on a private stream, without running it. Returns the graph and what `f` returned.
+    ///
+    /// `f` may launch, copy, fill, allocate, upload, and call foreign libraries through [`Stream::with_raw`]. Each
+    /// replay does it all again on the same buffers: one from `zeros` is zeroed again, and one from `upload` gets the
+    /// same data again. Until the first replay they hold zeros. Waits, events, callbacks and downloads on that stream
+    /// give `Unsupported`. Other streams and threads are not disturbed.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// let context = ctxrt::Device::best()?.context().build()?;
+    /// let stream = context.default_stream();
+    /// let mut input = stream.zeros::<u32>(2)?;
+    /// let (graph, output) = context.record(|recorder| {
+    ///     let mut output = recorder.zeros(3)?;
+    ///     recorder.copy(output.slice_mut(1..)?, &input)?;
+    ///     Ok(output)
+    /// })?;
+    /// stream.upload_into(&mut input, &[4, 5])?;
+    /// stream.replay(&graph)?;
+    /// assert_eq!(stream.download(&output)?, [0, 4, 5]);
+    /// # Ok(()) }
+    /// ```
+    pub fn record<R>(&self, f: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
+        const OPERATION: &str = "recording a graph";
+        let _open = self.label(OPERATION, self.pass_for_user_code())?;
+        let begin = || {
+            let side = self.new_stream(self.priority())?;
+            let stream = Stream::owning(self, self.new_queue(self.priority())?, self.priority(), Some(side));
+            stream.queue.begin_recording().map(|()| stream)
+        };
+        let stream = self.label(OPERATION, begin())?;
+        let unfinished = Unfinished(&stream.queue);
+        let value = f(&stream)?;
+        let graph = life::check().and_then(|()| unfinished.0.end_recording()).map(|ended| Graph::new(self, ended));
+        Ok((self.label(OPERATION, graph)?, value))
+    }
+}
+
+impl Graph {
+    fn new(context: &Context, (recording, native): (Recording, Option<NativeGraph>)) -> Self {
+        let commands = match &native {
+            Some(native) => vec![OwnedCommand::from(&Command::Graph(native.id))],
+            None if recording.commands.is_empty() => vec![OwnedCommand::from(&Command::Nothing)],
+            None => recording.commands,
+        };
+        let token = Region::token(context, native);
+        let mut regions: Vec<_> = recording.regions.into_values().chain([(token.clone(), Mode::Write)]).collect();
+        // The order in which a replay locks them, so that it has nothing left to sort.
+        regions.sort_unstable_by_key(|(region, _)| Arc::as_ptr(region));
+        Self(Arc::new(Inner { token, commands, regions }))
+    }
+
+    /// The context that it was recorded in.
+    pub fn context(&self) -> &Context {
+        &self.0.token.context
+    }
+}
+
+impl Stream {
+    /// Queues a graph of this stream's context. It is ordered like one operation that uses all its buffers.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        self.context.call("replaying a graph", || {
+            self.refuse_recording()?;
+            if *graph.context() != self.context {
+                return graph.0.token.wrong_context("graph", &self.context);
+            }
+            let commands: SmallVec<[_; 1]> = graph.0.commands.iter().map(OwnedCommand::as_command).collect();
+            let uses: SmallVec<[_; 32]> = graph.0.regions.iter().map(|(region, mode)| Use::of(region, *mode)).collect();
+            self.queue.submit(Work::new(&commands, &uses)).map(drop)
+        })
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("context", &self.context().name()).finish_non_exhaustive()
+    }
+}

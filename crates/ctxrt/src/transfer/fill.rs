@@ -1,0 +1,43 @@
+//! Filling a buffer with a value of any size.
+
+use super::upload;
+use crate::Stream;
+use crate::hal::{self, Command};
+use crate::memory::{Mode, View};
+use crate::queue::Work;
+
+/// About how much of a wide fill is written from the host. The device doubles it from there.
+const SEED_BYTES: usize = 4096;
+
+/// Repeats `value`, whose size divides the view's.
+pub fn fill(stream: &Stream, to: View<'_>, value: &[u8]) -> hal::Result<()> {
+    if to.bytes == 0 {
+        return Ok(());
+    }
+    let uses = [to.used(Mode::Write)];
+    let fits = |&width: &usize| {
+        width <= usize::from(stream.queue.tenant.capabilities.max_fill_width)
+            && to.bytes.is_multiple_of(width)
+            && to.address().is_multiple_of(width as u64)
+            && (0..value.len()).all(|index| value[index] == value[(index + width) % value.len()])
+    };
+    if let Some(width) = [4, 2, 1].into_iter().find(fits) {
+        let pattern =
+            u32::from_le_bytes(std::array::from_fn(|index| if index < width { value[index % value.len()] } else { 0 }));
+        let commands = [Command::Fill { to: to.place(), pattern, width: width as u8, count: to.bytes / width }];
+        return stream.queue.submit(Work::new(&commands, &uses)).map(drop);
+    }
+
+    let seed = value.repeat((SEED_BYTES.min(to.bytes) / value.len()).max(1));
+    let _claim = stream.side_stream().is_none().then(|| to.region.claim(Mode::Write, stream.deadline())).transpose()?;
+    upload(stream, to.piece(0, seed.len()), &seed, true)?;
+    let doublings: Vec<_> = std::iter::successors(Some(seed.len()), |filled| filled.checked_mul(2))
+        .take_while(|&filled| filled < to.bytes)
+        .map(|filled| to.piece(filled, filled))
+        .map(|piece| Command::Copy { to: piece.place(), from: to.place(), bytes: piece.bytes })
+        .collect();
+    if doublings.is_empty() {
+        return Ok(());
+    }
+    stream.queue.submit(Work { claimed: true, ..Work::new(&doublings, &uses) }).map(drop)
+}

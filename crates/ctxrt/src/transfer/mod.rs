@@ -1,0 +1,11 @@
+//! Moving bytes: between buffers, and between a buffer and the caller's own memory.
+
+mod copy;
+mod fill;
+mod pageable;
+mod staging;
+
+pub use copy::copy;
+pub use fill::fill;
+pub use pageable::{download, upload};
+pub use staging::Staging;

@@ -1,0 +1,81 @@
+//! The pinned slots through which the caller's memory is copied.
+//!
+//! A slot stays taken until its copy has ended, which may be never if the copy is queued behind a hung kernel. So a
+//! stream gets the second half of the slots only once it has caught up, and no tenant can starve another.
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::error::invalid;
+use crate::native::Native;
+use crate::queue::Point;
+use crate::{MemoryKind, hal};
+
+pub const SMALL_SLOT: usize = 128 << 10;
+pub const LARGE_SLOT: usize = 1 << 20;
+
+const DEFAULT_MIB: usize = 64;
+const SIZE_VARIABLE: &str = "CTXRT_STAGING_MIB";
+
+pub struct Staging {
+    small: Box<[Mutex<Slot>]>,
+    large: Box<[Mutex<Slot>]>,
+}
+
+#[derive(Default)]
+pub struct Slot {
+    /// Made at first need.
+    memory: Option<hal::Allocation>,
+    /// The copy that last used it.
+    pub last: Option<Point>,
+}
+
+/// A slot that no queued work uses. Set `last` before dropping it.
+pub struct Taken<'a> {
+    pub slot: MutexGuard<'a, Slot>,
+    pub place: hal::Place,
+    pub host: *mut u8,
+}
+
+impl Staging {
+    pub fn new() -> hal::Result<Self> {
+        let mib = match std::env::var_os(SIZE_VARIABLE).filter(|value| !value.is_empty()) {
+            None => DEFAULT_MIB,
+            Some(value) => match value.to_str().and_then(|value| value.parse().ok()) {
+                Some(mib @ 4..=4096) => mib,
+                _ => return invalid(format!("{SIZE_VARIABLE} is {value:?}, and must be a number from 4 to 4096")),
+            },
+        };
+        let small_bytes = mib.div_ceil(8) << 20;
+        let slots = |count| (0..count).map(|_| Mutex::default()).collect();
+        Ok(Self { small: slots(small_bytes / SMALL_SLOT), large: slots(((mib << 20) - small_bytes) / LARGE_SLOT) })
+    }
+
+    pub fn allocations(&mut self) -> impl Iterator<Item = hal::Allocation> {
+        self.small.iter_mut().chain(&mut self.large).filter_map(|slot| slot.get_mut().memory.take())
+    }
+}
+
+impl Native {
+    /// A free slot for `bytes`, at most [`LARGE_SLOT`], if there is one.
+    pub fn try_stage(&self, bytes: usize, caught_up: bool) -> hal::Result<Option<Taken<'_>>> {
+        let (slots, size) =
+            if bytes <= SMALL_SLOT { (&self.staging.small, SMALL_SLOT) } else { (&self.staging.large, LARGE_SLOT) };
+        let slots = if caught_up { slots } else { &slots[..slots.len() / 2] };
+        let unheld = || slots.iter().filter_map(Mutex::try_lock);
+        // Each queue is asked once for a run of its slots.
+        let mut asked = 0;
+        let mut has_ended = |last: &Point| {
+            if std::mem::replace(&mut asked, last.queue.id) == last.queue.id { last.has_ended() } else { last.poll() }
+        };
+        let free = unheld()
+            .find(|slot| slot.last.as_ref().is_none_or(Point::has_ended))
+            .or_else(|| unheld().find(|slot| slot.last.as_ref().is_none_or(&mut has_ended)));
+        let Some(mut slot) = free else { return Ok(None) };
+        let memory = match slot.memory {
+            Some(memory) => memory,
+            None => *slot.memory.insert(self.hal.allocate(MemoryKind::Pinned, size)?),
+        };
+        let place = hal::Place { kind: MemoryKind::Pinned, address: memory.address };
+        Ok(Some(Taken { slot, place, host: std::ptr::with_exposed_provenance_mut(memory.host_address) }))
+    }
+}
