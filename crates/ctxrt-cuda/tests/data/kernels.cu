@@ -1,4 +1,5 @@
 // The source of kernels.ptx, built with CUDA 13.0: nvcc -arch=compute_80 -ptx kernels.cu
+// Its .version is then lowered to 8.0, for drivers of CUDA 12.
 
 extern "C" __global__ void add(unsigned char amount, unsigned *values) {
     values[blockIdx.x * blockDim.x + threadIdx.x] += amount;

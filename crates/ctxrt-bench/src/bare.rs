@@ -1,0 +1,144 @@
+//! The bare driver: one call for each operation, with no checks, no tracking and no context switch.
+//!
+//! Every function here needs the primary context current, and each object gives back what it took.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+
+use anyhow::Result;
+pub use cudarc::driver::sys;
+
+use crate::rig::{BLOCK, KERNELS, Lane, WORDS, X, Y};
+
+/// Makes a call that writes one value, and returns the value.
+///
+/// # Safety
+/// The call initialises the value if it succeeds.
+pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> sys::CUresult) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr()).result()?;
+    // SAFETY: as the caller promises.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// A handle, and the call that destroys it.
+pub struct Owned<T: Copy>(pub T, unsafe fn(T) -> sys::CUresult);
+
+// SAFETY: the driver's handles work on any thread.
+unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T: Copy> Sync for Owned<T> {}
+
+impl<T: Copy> Owned<T> {
+    /// # Safety
+    /// `create` writes a handle that `destroy` takes.
+    pub unsafe fn new(
+        create: impl FnOnce(*mut T) -> sys::CUresult,
+        destroy: unsafe fn(T) -> sys::CUresult,
+    ) -> Result<Self> {
+        // SAFETY: as the caller promises.
+        Ok(Self(unsafe { output(create) }?, destroy))
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: this owns the handle. The driver waits for the work that uses it, or defers.
+        let _ = unsafe { self.1(self.0) };
+    }
+}
+
+pub type Stream = Owned<sys::CUstream>;
+pub type Memory = Owned<sys::CUdeviceptr>;
+
+impl Stream {
+    pub fn create() -> Result<Self> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the calls are a pair.
+        unsafe { Self::new(|stream| sys::cuStreamCreate(stream, flags), sys::cuStreamDestroy_v2) }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { sys::cuStreamSynchronize(self.0) }.result()?)
+    }
+
+    /// A buffer of `words` times `value`.
+    pub fn filled(&self, words: usize, value: u32) -> Result<Memory> {
+        // SAFETY: the first calls are a pair, and the fill stays inside the memory.
+        unsafe {
+            let memory = Memory::new(|address| sys::cuMemAlloc_v2(address, words * 4), sys::cuMemFree_v2)?;
+            sys::cuMemsetD32Async(memory.0, value, words, self.0).result()?;
+            self.synchronize().map(|()| memory)
+        }
+    }
+}
+
+pub struct Kernel {
+    function: usize,
+    _module: Owned<sys::CUmodule>,
+}
+
+impl Kernel {
+    pub fn load() -> Result<Self> {
+        let text = std::ffi::CString::new(KERNELS)?;
+        // SAFETY: the text ends in NUL, the first calls are a pair, and the last writes one handle.
+        unsafe {
+            let module = Owned::new(|module| sys::cuModuleLoadData(module, text.as_ptr().cast()), sys::cuModuleUnload)?;
+            let function = output(|function| sys::cuModuleGetFunction(function, module.0, c"accumulate".as_ptr()))?;
+            Ok(Self { function: function.expose_provenance(), _module: module })
+        }
+    }
+}
+
+/// The bare driver's [`Lane`].
+pub struct BareLane<'a> {
+    pub stream: Stream,
+    kernel: &'a Kernel,
+    inputs: [u64; 2],
+    sum: Memory,
+    _inputs: [Memory; 2],
+}
+
+impl<'a> BareLane<'a> {
+    /// `shared` replaces the first input.
+    pub fn new(kernel: &'a Kernel, shared: Option<&'a Memory>) -> Result<Self> {
+        let stream = Stream::create()?;
+        let (x, y, sum) = (stream.filled(WORDS, X)?, stream.filled(WORDS, Y)?, stream.filled(WORDS, 0)?);
+        Ok(Self { stream, kernel, inputs: [shared.unwrap_or(&x).0, y.0], sum, _inputs: [x, y] })
+    }
+}
+
+impl Lane for BareLane<'_> {
+    #[inline]
+    fn launch(&mut self, mut scale: u32, swapped: bool) -> Result<()> {
+        let (mut words, mut x, mut y) =
+            (WORDS as u32, self.inputs[usize::from(swapped)], self.inputs[usize::from(!swapped)]);
+        let mut values: [*mut c_void; 5] = [
+            (&raw mut words).cast(),
+            (&raw mut scale).cast(),
+            (&raw mut x).cast(),
+            (&raw mut y).cast(),
+            (&raw mut self.sum.0).cast(),
+        ];
+        let function = std::ptr::with_exposed_provenance_mut(self.kernel.function);
+        // SAFETY: these are the kernel's arguments, and each buffer has `WORDS` words.
+        Ok(unsafe {
+            sys::cuLaunchKernel(function, 1, 1, 1, BLOCK, 1, 1, 0, self.stream.0, values.as_mut_ptr(), null_mut())
+        }
+        .result()?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize()
+    }
+
+    fn sums(&self) -> Result<Vec<u32>> {
+        let mut sums = vec![0; WORDS];
+        // SAFETY: both ends have `WORDS` words, and the copy has ended when `sums` is used.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(sums.as_mut_ptr().cast(), self.sum.0, WORDS * 4, self.stream.0) }
+            .result()?;
+        self.synchronize().map(|()| sums)
+    }
+}

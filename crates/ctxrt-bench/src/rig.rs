@@ -1,0 +1,188 @@
+//! The device, opened once for each contender, and the small launch that most rows repeat.
+
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, ensure};
+use ctxrt::{Buffer, Context, Device, Kernel, Launch, Stream};
+use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
+
+use crate::bare;
+
+pub const KERNELS: &str = include_str!("../kernels.ptx");
+/// The length of a lane's buffers. The kernel is this small so that the host's share of a launch is what counts.
+pub const WORDS: usize = 32;
+pub const BLOCK: u32 = 32;
+/// The values in a lane's two inputs.
+pub const X: u32 = 1;
+pub const Y: u32 = 2;
+
+/// All three contenders work in the primary context of CUDA device 0.
+pub struct Rig {
+    pub device: Device,
+    pub default: Context,
+    pub accumulate: Kernel,
+    pub occupy: Kernel,
+    pub bare: bare::Kernel,
+    pub cudarc: Arc<CudaContext>,
+    pub cudarc_accumulate: CudaFunction,
+}
+
+impl Rig {
+    pub fn open() -> Result<Self> {
+        // First, because cudarc panics where there is no driver.
+        let device = Device::open("cuda:0").context("the benchmark needs an NVIDIA GPU")?;
+        let default = device.default_context()?;
+        let module = default.load_module(KERNELS)?;
+        let cudarc = CudaContext::new(0)?;
+        Ok(Self {
+            accumulate: module.kernel("accumulate")?,
+            occupy: module.kernel("occupy")?,
+            bare: bare::Kernel::load()?,
+            cudarc_accumulate: cudarc.load_module(KERNELS.into())?.load_function("accumulate")?,
+            device,
+            default,
+            cudarc,
+        })
+    }
+
+    /// A new `Shared` context.
+    pub fn tenant(&self) -> Result<Context> {
+        Ok(self.device.context().build()?)
+    }
+
+    /// Makes the primary context current on this thread, as the bare driver needs.
+    pub fn bind(&self) -> Result<()> {
+        Ok(self.cudarc.bind_to_thread()?)
+    }
+
+    /// A lane in a `Shared` context of its own.
+    pub fn our_lane(&self) -> Result<Checked<OurLane<'_>>> {
+        OurLane::new(self, self.tenant()?.default_stream(), None)
+    }
+
+    pub fn bare_lane(&self) -> Result<Checked<bare::BareLane<'_>>> {
+        bare::BareLane::new(&self.bare, None).map(Checked::new)
+    }
+}
+
+/// A stream with two inputs and a sum.
+pub trait Lane: Send {
+    /// Queues `sum += scale * x + y`, with the inputs in each other's places if `swapped`.
+    fn launch(&mut self, scale: u32, swapped: bool) -> Result<()>;
+    fn synchronize(&self) -> Result<()>;
+    fn sums(&self) -> Result<Vec<u32>>;
+}
+
+/// A lane that knows what its sum must be, so that no row can gain by losing a launch or an argument.
+pub struct Checked<L> {
+    pub lane: L,
+    pub expected: u32,
+}
+
+impl<L: Lane> Checked<L> {
+    pub fn new(lane: L) -> Self {
+        Self { lane, expected: 0 }
+    }
+
+    /// Each step has another scalar and other buffers than the one before.
+    #[inline]
+    pub fn launch(&mut self, step: usize) -> Result<()> {
+        let (scale, swapped) = (step as u32, step % 2 == 1);
+        let (x, y) = if swapped { (Y, X) } else { (X, Y) };
+        self.expected = self.expected.wrapping_add(scale.wrapping_mul(x)).wrapping_add(y);
+        self.lane.launch(scale, swapped)
+    }
+
+    /// Launches `count` times, and waits.
+    pub fn burst(&mut self, count: usize) -> Result<()> {
+        (0..count).try_for_each(|step| self.launch(step))?;
+        self.lane.synchronize()
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        let sums = self.lane.sums()?;
+        ensure!(sums == [self.expected; WORDS], "the sums should be {}, and are {sums:?}", self.expected);
+        Ok(())
+    }
+}
+
+pub struct OurLane<'a> {
+    pub stream: Stream,
+    kernel: &'a Kernel,
+    shared: Option<&'a Buffer<u32>>,
+    x: Buffer<u32>,
+    y: Buffer<u32>,
+    sum: Buffer<u32>,
+}
+
+impl<'a> OurLane<'a> {
+    /// `shared` replaces the first input.
+    pub fn new(rig: &'a Rig, stream: Stream, shared: Option<&'a Buffer<u32>>) -> Result<Checked<Self>> {
+        let (x, y, sum) = (stream.upload(&[X; WORDS])?, stream.upload(&[Y; WORDS])?, stream.zeros(WORDS)?);
+        stream.synchronize()?;
+        Ok(Checked::new(Self { stream, kernel: &rig.accumulate, shared, x, y, sum }))
+    }
+}
+
+impl Lane for OurLane<'_> {
+    #[inline]
+    fn launch(&mut self, scale: u32, swapped: bool) -> Result<()> {
+        let first = self.shared.unwrap_or(&self.x);
+        let (x, y) = if swapped { (&self.y, first) } else { (first, &self.y) };
+        // SAFETY: these are the kernel's arguments, and each buffer has `WORDS` words.
+        Ok(unsafe {
+            self.stream.launch(self.kernel, Launch::new(1, BLOCK), (WORDS as u32, scale, x, y, &mut self.sum))
+        }?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    fn sums(&self) -> Result<Vec<u32>> {
+        Ok(self.stream.download(&self.sum)?)
+    }
+}
+
+/// cudarc, with its default tracking of buffers.
+pub struct CudarcLane<'a> {
+    stream: Arc<CudaStream>,
+    kernel: &'a CudaFunction,
+    shared: Option<&'a CudaSlice<u32>>,
+    x: CudaSlice<u32>,
+    y: CudaSlice<u32>,
+    sum: CudaSlice<u32>,
+}
+
+impl<'a> CudarcLane<'a> {
+    /// `shared` replaces the first input.
+    pub fn new(rig: &'a Rig, shared: Option<&'a CudaSlice<u32>>) -> Result<Checked<Self>> {
+        let stream = rig.cudarc.new_stream()?;
+        let (x, y, sum) =
+            (stream.clone_htod(&[X; WORDS])?, stream.clone_htod(&[Y; WORDS])?, stream.alloc_zeros(WORDS)?);
+        stream.synchronize()?;
+        Ok(Checked::new(Self { stream, kernel: &rig.cudarc_accumulate, shared, x, y, sum }))
+    }
+}
+
+impl Lane for CudarcLane<'_> {
+    #[inline]
+    fn launch(&mut self, scale: u32, swapped: bool) -> Result<()> {
+        let (first, words) = (self.shared.unwrap_or(&self.x), WORDS as u32);
+        let (x, y) = if swapped { (&self.y, first) } else { (first, &self.y) };
+        let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (BLOCK, 1, 1), shared_mem_bytes: 0 };
+        let mut launch = self.stream.launch_builder(self.kernel);
+        // SAFETY: these are the kernel's arguments, and each buffer has `WORDS` words.
+        unsafe { launch.arg(&words).arg(&scale).arg(x).arg(y).arg(&mut self.sum).launch(config) }?;
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    fn sums(&self) -> Result<Vec<u32>> {
+        let sums = self.stream.clone_dtoh(&self.sum)?;
+        self.synchronize().map(|()| sums)
+    }
+}

@@ -1,0 +1,144 @@
+//! Copies between the host and the device. Each is timed until it has ended, and its bytes are checked afterwards.
+
+use std::cell::RefCell;
+
+use anyhow::{Result, ensure};
+use ctxrt::{Buffer, Stream};
+
+use crate::bare::{self, Owned, sys};
+use crate::harness::{Bench, time_each};
+use crate::report::size_text;
+use crate::rig::Rig;
+
+/// Every power of four, and both sides of each size at which ctxrt or the driver changes its method.
+const SIZE_EXPONENTS: [u32; 18] = [2, 4, 6, 8, 10, 12, 14, 16, 17, 18, 19, 20, 21, 22, 24, 26, 28, 30];
+const SMOKE_BYTES: usize = 1 << 20;
+
+/// Bytes that do not repeat at any chunk size.
+fn pattern(bytes: usize) -> Vec<u8> {
+    let mut data = vec![0; bytes];
+    fastrand::Rng::with_seed(1).fill(&mut data);
+    data
+}
+
+/// Copies in each sample: about 10 ms of them.
+fn repeats(bench: &Bench, bytes: usize) -> usize {
+    bench.scaled(((64 << 20) / bytes).clamp(1, 600))
+}
+
+/// A pageable source and destination, which all contenders use, and ctxrt's buffer between them.
+struct Ends {
+    stream: Stream,
+    source: Vec<u8>,
+    destination: RefCell<Vec<u8>>,
+    buffer: Buffer<u8>,
+}
+
+impl Ends {
+    fn new(rig: &Rig, bytes: usize) -> Result<Self> {
+        let (stream, source) = (rig.tenant()?.default_stream(), pattern(bytes));
+        Ok(Self { buffer: stream.upload(&source)?, destination: vec![1; bytes].into(), stream, source })
+    }
+
+    fn upload(&self, bytes: usize) -> Result<()> {
+        self.stream.upload_into(self.buffer.as_write().slice_mut(..bytes)?, &self.source[..bytes])?;
+        Ok(self.stream.synchronize()?)
+    }
+
+    fn download(&self, bytes: usize) -> Result<()> {
+        Ok(self.stream.download_into(&mut self.destination.borrow_mut()[..bytes], self.buffer.slice(..bytes)?)?)
+    }
+
+    /// Takes the source through a cleared buffer into a cleared destination.
+    fn verify(&self, bytes: usize) -> Result<()> {
+        self.stream.fill(self.buffer.as_write().slice_mut(..bytes)?, 0)?;
+        self.destination.borrow_mut()[..bytes].fill(0);
+        self.upload(bytes).and_then(|()| self.download(bytes))?;
+        ensure!(self.destination.borrow()[..bytes] == self.source[..bytes], "{bytes} bytes came back changed");
+        Ok(())
+    }
+}
+
+pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    let bytes = if bench.smoke { SMOKE_BYTES } else { 256 << 20 };
+    let (ends, cudarc) = (Ends::new(rig, bytes)?, rig.cudarc.new_stream()?);
+    let mut slice = cudarc.clone_htod(&ends.source)?;
+    let cudarc_wait = || Ok(cudarc.synchronize()?);
+    bench
+        .row("slice/up", "Upload 256 MiB from an ordinary slice")
+        .target(4.0)
+        .moving(bytes)
+        .ours(|| time_each(1, || ends.upload(bytes)))
+        .against("cudarc", || {
+            time_each(1, || {
+                cudarc.memcpy_htod(&ends.source, &mut slice).map_or_else(|e| Err(e.into()), |()| cudarc_wait())
+            })
+        })
+        .run()?;
+    let cudarc_download = || {
+        cudarc.memcpy_dtoh(&slice, &mut *ends.destination.borrow_mut())?;
+        cudarc_wait()
+    };
+    bench
+        .row("slice/down", "Download 256 MiB into an ordinary slice")
+        .target(2.0)
+        .moving(bytes)
+        .ours(|| time_each(1, || ends.download(bytes)))
+        .against("cudarc", || time_each(1, cudarc_download))
+        .run()?;
+    bench
+        .row("slice/down-new", "Download 256 MiB into a new `Vec`, and drop it")
+        .moving(bytes)
+        .ours(|| time_each(1, || Ok(drop(ends.stream.download(&ends.buffer)?))))
+        .against("cudarc", || {
+            time_each(1, || cudarc.clone_dtoh(&slice).map_or_else(|e| Err(e.into()), |_held| cudarc_wait()))
+        })
+        .run()?;
+    ends.verify(bytes)
+}
+
+pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    let largest = if bench.smoke { SMOKE_BYTES } else { 1 << 30 };
+    let ends = Ends::new(rig, largest)?;
+    let mut pinned = ends.stream.context().pinned::<u8>(largest)?;
+    ends.stream.copy(&mut pinned, &ends.buffer)?;
+    ends.stream.synchronize()?;
+    let stream = bare::Stream::create()?;
+    let memory = stream.filled(largest / 4, 0x5eed_1e55)?;
+    // SAFETY: the calls are a pair, and the new memory is as long as the source.
+    let host = unsafe {
+        let host = Owned::new(|host| sys::cuMemHostAlloc(host, largest, 0), sys::cuMemFreeHost)?;
+        host.0.cast::<u8>().copy_from_nonoverlapping(ends.source.as_ptr(), largest);
+        host
+    };
+    let finish = |queued: sys::CUresult| queued.result().map_err(Into::into).and_then(|()| stream.synchronize());
+
+    for bytes in SIZE_EXPONENTS.map(|exponent| 1 << exponent).into_iter().filter(|&bytes| bytes <= largest) {
+        // SAFETY: each end has `bytes`, and the copy ends before the host's is used again.
+        let bare_up = |from| finish(unsafe { sys::cuMemcpyHtoDAsync_v2(memory.0, from, bytes, stream.0) });
+        // SAFETY: as above.
+        let bare_down = |to| finish(unsafe { sys::cuMemcpyDtoHAsync_v2(to, memory.0, bytes, stream.0) });
+        let our_copy = |to: &Buffer<u8>, from: &Buffer<u8>| {
+            ends.stream.copy(to.as_write().slice_mut(..bytes)?, from.slice(..bytes)?)?;
+            Ok(ends.stream.synchronize()?)
+        };
+        let (count, before) = (repeats(bench, bytes), bench.rows.len());
+        let mut row = |series: &str, ours: &dyn Fn() -> Result<()>, bare: &dyn Fn() -> Result<()>| {
+            let size = size_text(bytes);
+            let race = bench.row(format!("copy/{series}/{}", size.replace(' ', "")), format!("Copy {size}"));
+            let race = race.target(0.95).moving(bytes).ours(|| time_each(count, ours));
+            race.against("bare driver", || time_each(count, bare)).run()
+        };
+        row("pageable-up", &|| ends.upload(bytes), &|| bare_up(ends.source.as_ptr().cast()))?;
+        row("pageable-down", &|| ends.download(bytes), &|| {
+            bare_down(ends.destination.borrow_mut().as_mut_ptr().cast())
+        })?;
+        row("pinned-up", &|| our_copy(&ends.buffer, &pinned), &|| bare_up(host.0))?;
+        row("pinned-down", &|| our_copy(&pinned, &ends.buffer), &|| bare_down(host.0))?;
+        if bench.rows.len() > before {
+            ends.verify(bytes)?;
+        }
+    }
+    ensure!(pinned.read()?[..] == ends.source, "the pinned buffer came back changed");
+    Ok(ends.stream.context().close()?)
+}

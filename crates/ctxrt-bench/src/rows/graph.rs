@@ -1,0 +1,85 @@
+//! Sequences of 100 launches: recorded once, and changing each time.
+
+use anyhow::Result;
+
+use crate::bare::{Owned, sys};
+use crate::harness::{Bench, time};
+use crate::rig::{Checked, Lane, OurLane, Rig};
+
+const LAUNCHES: usize = 100;
+
+/// Each launch differs, in its scalar and its buffers, from the one in its place a pass before.
+fn sequence(lane: &mut Checked<impl Lane>, pass: usize) -> Result<()> {
+    (pass..pass + LAUNCHES).try_for_each(|step| lane.launch(step))
+}
+
+/// Seconds for each pass. The host waits after each one, or only after the last.
+fn passes<L: Lane>(
+    lane: &mut Checked<L>,
+    count: usize,
+    wait_each: bool,
+    mut queue: impl FnMut(&mut Checked<L>, usize) -> Result<()>,
+) -> Result<f64> {
+    let seconds = time(count, || {
+        (0..count).try_for_each(|pass| {
+            queue(lane, pass)?;
+            if wait_each || pass + 1 == count { lane.lane.synchronize() } else { Ok(()) }
+        })
+    })?;
+    lane.verify().map(|()| seconds)
+}
+
+pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    replays(bench, rig)?;
+    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(100));
+    let stream = ours.lane.stream.clone();
+    let batch = |lane: &mut Checked<OurLane<'_>>, pass| stream.batch(|| Ok(sequence(lane, pass)))?;
+    for (name, work, wait_each, target) in [
+        ("graph/batch", "Repeat 100 launches whose scalars and buffers change", false, Some(3.0)),
+        ("graph/batch-wait", "The same, and synchronize after each 100", true, Some(3.0)),
+    ] {
+        bench
+            .row(name, work)
+            .target(target)
+            .ours(|| passes(&mut ours, count, wait_each, batch))
+            .against("plain launches", || passes(&mut bare, count, wait_each, sequence))
+            .run()?;
+    }
+    Ok(())
+}
+
+fn replays(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(100));
+    let stream = ours.lane.stream.clone();
+    let (graph, recorded) = stream.context().record(|recording| {
+        ours.lane.stream = recording.clone();
+        Ok(sequence(&mut ours, 0))
+    })?;
+    recorded?;
+    ours.lane.stream = stream;
+    let raw = bare.lane.stream.0;
+    // SAFETY: the stream is live, and each creating call is paired with its destroying one.
+    let executable = unsafe {
+        sys::cuStreamBeginCapture_v2(raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).result()?;
+        sequence(&mut bare, 0)?;
+        let graph = Owned::new(|graph| sys::cuStreamEndCapture(raw, graph), sys::cuGraphDestroy)?;
+        Owned::new(|executable| sys::cuGraphInstantiateWithFlags(executable, graph.0, 0), sys::cuGraphExecDestroy)?
+    };
+    // Recording has run nothing.
+    let (each, _) = (std::mem::take(&mut ours.expected), std::mem::take(&mut bare.expected));
+    let our_replay = |ours: &mut Checked<OurLane<'_>>, _| {
+        ours.expected = ours.expected.wrapping_add(each);
+        Ok(ours.lane.stream.replay(&graph)?)
+    };
+    let bare_replay = |bare: &mut Checked<_>, _| {
+        bare.expected = bare.expected.wrapping_add(each);
+        // SAFETY: the graph, the stream and the lane's buffers are live.
+        Ok(unsafe { sys::cuGraphLaunch(executable.0, raw) }.result()?)
+    };
+    bench
+        .row("graph/replay", "Replay a graph of 100 launches, and synchronize")
+        .target(0.95)
+        .ours(|| passes(&mut ours, count, true, our_replay))
+        .against("driver's graph", || passes(&mut bare, count, true, bare_replay))
+        .run()
+}

@@ -1,0 +1,62 @@
+//! Tracked launches with three buffers. Each thread has a stream, and on ctxrt a context too.
+
+use anyhow::Result;
+
+use super::several;
+use crate::bare::{BareLane, Stream};
+use crate::harness::{Bench, time_threads};
+use crate::rig::{Checked, CudarcLane, Lane, OurLane, Rig, WORDS, X};
+
+pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    for (kind, threads) in ["own", "shared"].into_iter().flat_map(|kind| [1, 8, 14].map(|threads| (kind, threads))) {
+        let name = format!("launch/{kind}/{threads:02}");
+        let who = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
+        let work = format!("Launch, {who}{}", if kind == "shared" { ", one input shared by all" } else { "" });
+        let shape = Shape { threads, shared: kind == "shared", bursts: 1, launches: bench.scaled(16_000 / threads) };
+        row(bench, rig, &name, &work, shape, Some(0.95))?;
+    }
+    for (threads, work) in [(1, "Launch and synchronize, 1 thread"), (8, "Launch and synchronize, 8 threads")] {
+        let shape = Shape { threads, shared: false, bursts: bench.scaled(1000), launches: 1 };
+        row(bench, rig, &format!("launch/wait/{threads:02}"), work, shape, None)?;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    threads: usize,
+    shared: bool,
+    /// Each thread synchronizes after each burst of launches.
+    bursts: usize,
+    launches: usize,
+}
+
+fn row(bench: &mut Bench, rig: &Rig, name: &str, work: &str, shape: Shape, target: Option<f64>) -> Result<()> {
+    if !bench.wants(name) {
+        return Ok(());
+    }
+    let Shape { threads, shared, .. } = shape;
+    let our_input = rig.default.default_stream().upload(&[X; WORDS])?;
+    let bare_input = Stream::create()?.filled(WORDS, X)?;
+    let cudarc_input = rig.cudarc.new_stream()?.clone_htod(&[X; WORDS])?;
+    cudarc_input.stream().synchronize()?;
+    let mut ours =
+        several(threads, || OurLane::new(rig, rig.tenant()?.default_stream(), shared.then_some(&our_input)))?;
+    let mut bare = several(threads, || BareLane::new(&rig.bare, shared.then_some(&bare_input)).map(Checked::new))?;
+    let mut cudarc = several(threads, || CudarcLane::new(rig, shared.then_some(&cudarc_input)))?;
+    bench
+        .row(name, work)
+        .target(target)
+        .ours(|| sample(&mut ours, shape, || Ok(())))
+        .against("bare driver", || sample(&mut bare, shape, || rig.bind()))
+        .against("cudarc", || sample(&mut cudarc, shape, || rig.bind()))
+        .run()
+}
+
+fn sample(lanes: &mut [Checked<impl Lane>], shape: Shape, prepare: impl Fn() -> Result<()> + Sync) -> Result<f64> {
+    // The driver sets a thread up at its first launch.
+    let prepare = |lane: &mut Checked<_>| prepare().and_then(|()| lane.burst(1));
+    let work = |lane: &mut Checked<_>| (0..shape.bursts).try_for_each(|_| lane.burst(shape.launches));
+    let seconds = time_threads(lanes, shape.bursts * shape.launches, prepare, work)?;
+    lanes.iter().try_for_each(Checked::verify).map(|()| seconds)
+}

@@ -1,0 +1,34 @@
+//! The rows, in groups. Each row's name begins with its group's.
+
+mod completion;
+mod context;
+mod copy;
+mod graph;
+mod launch;
+mod memory;
+mod request;
+mod scale;
+
+use anyhow::Result;
+
+use crate::harness::Bench;
+use crate::rig::Rig;
+
+type Group = fn(&mut Bench, &Rig) -> Result<()>;
+
+pub const GROUPS: &[(&str, Group)] = &[
+    ("launch", launch::run),
+    ("memory", memory::run),
+    ("slice", copy::slices),
+    ("copy", copy::sweep),
+    ("completion", completion::run),
+    ("graph", graph::run),
+    ("context", context::run),
+    ("request", request::run),
+    ("scale", scale::run),
+];
+
+/// `count` results of `make`.
+fn several<T>(count: usize, make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+    std::iter::repeat_with(make).take(count).collect()
+}

@@ -1,0 +1,44 @@
+//! Every row runs on the stand-in driver and computes the right values. Nothing here looks at a time.
+
+#![cfg(target_os = "linux")]
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+fn bench(folder: &Path, arguments: &[&str]) -> Output {
+    // cudarc looks for the driver by its name.
+    let driver = folder.join("libcuda.so");
+    if !driver.exists() {
+        std::os::unix::fs::symlink(ctxrt_cuda_standin::library_path(), &driver).unwrap();
+    }
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ctxrt-bench"));
+    command.args(arguments).current_dir(folder).env("LD_LIBRARY_PATH", folder).env("CTXRT_CUDA_LIBRARY", driver);
+    command.output().unwrap()
+}
+
+fn tables(folder: &Path, arguments: &[&str]) -> String {
+    let output = bench(folder, arguments);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn every_row_runs_and_its_json_gives_the_same_tables() {
+    let folder = tempfile::tempdir().unwrap();
+    let measured = tables(folder.path(), &["--smoke", "--json", "run.json"]);
+    for row in ["launch/shared/14", "memory/footprint", "graph/batch", "context/partition", "scale/contexts", "| 4 B |"]
+    {
+        assert!(measured.contains(row), "{row} is not in {measured}");
+    }
+    assert_eq!(tables(folder.path(), &["--from", "run.json", "--chart", "run.svg"]), measured);
+    let chart = std::fs::read_to_string(folder.path().join("run.svg")).unwrap();
+    assert!(chart.contains(">graph/batch<") && chart.contains(">pinned-up<") && !chart.contains("NaN"), "{chart}");
+}
+
+#[test]
+fn rows_are_chosen_by_the_beginning_of_their_names() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(tables(folder.path(), &["--smoke", "launch/own", "graph/replay"]).matches("\n| `").count(), 4);
+    let refused = bench(folder.path(), &["--smoke", "launches"]);
+    assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("no row has such a name"));
+}
