@@ -35,7 +35,8 @@
 //!
 //! # Features
 //!
-//! `cuda`, `ascend` and `cpu` are the back ends, and `process` gives [`Isolation::Process`]. All are on by default.
+//! `cuda`, `ascend` and `cpu` are the back ends, `process` gives [`Isolation::Process`], and `nvrtc` compiles CUDA
+//! source. All are on by default.
 //!
 //! # Environment
 //!
@@ -45,7 +46,8 @@
 //! | `CTXRT_CHECK=races` | [race checks](CpuOptions::check_races) on the CPU device |
 //! | `CTXRT_TRACE` | a file to write a [timeline](start_trace) to |
 //! | `CTXRT_STAGING_MIB` | the most pinned staging memory of each driver context, 4 to 4096; 64 by default |
-//! | `CTXRT_CUDA_LIBRARY`, `CTXRT_ASCEND_LIBRARY` | another file for the driver's library |
+//! | `CTXRT_CUDA_LIBRARY`, `CTXRT_ASCEND_LIBRARY`, `CTXRT_NVRTC_LIBRARY` | another file for that library |
+//! | `CTXRT_CACHE_DIR`, `CTXRT_CACHE_BYTES` | the place and size of the cache of compiled CUDA source |
 
 mod backend;
 mod background;
@@ -81,6 +83,8 @@ pub use error::{Error, Refused, Result};
 pub use half::{bf16, f16};
 pub use launch::{Args, Argument, Arguments, ByValue, Declared, Launch};
 pub use memory::{Buffer, MemoryUsage, ReadGuard, Slice, SliceMut, Unordered, WriteGuard};
+#[cfg(feature = "nvrtc")]
+pub use module::{Compiled, Source};
 pub use module::{Kernel, MAX_MODULE_BYTES, Module};
 pub use stream::{Completion, Download, Event, Graph, Stream};
 pub use trace::{flush_trace, start_trace};

@@ -2,6 +2,8 @@
 
 mod image;
 mod kernel;
+#[cfg(feature = "nvrtc")]
+mod source;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -13,6 +15,8 @@ pub(crate) use image::Image;
 pub use image::MAX_MODULE_BYTES;
 pub(crate) use kernel::Entry;
 pub use kernel::Kernel;
+#[cfg(feature = "nvrtc")]
+pub use source::{Compiled, Source};
 
 use crate::error::{fail, invalid};
 use crate::memory::Region;
