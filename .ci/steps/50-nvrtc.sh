@@ -23,4 +23,6 @@ for release in 12 13; do
   # No library is named, so that the search itself is tested.
   export PYTHONPATH=$wheels/$release
   cargo test -p ctxrt-nvrtc --test compile -- --ignored
+  cargo test -p ctxrt-cli --test cli source:: -- --ignored
+  cargo test -p ctxrt --doc module::source
 done
