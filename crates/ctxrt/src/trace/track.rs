@@ -98,8 +98,8 @@ impl Track {
 
 impl Timed {
     fn report(self, file: &'static TraceFile, queue: &Queue, last_end: &mut Option<(Timer, f64)>) {
-        // SAFETY: both timers are alive, of this native context, and have ended.
         let since = |from: &Timer, to: &Timer| {
+            // SAFETY: both timers are alive, of this native context, and have ended.
             unsafe { to.native.hal.elapsed(from.id, to.id) }.map_or(0.0, |time| time.as_secs_f64() * 1e6)
         };
         let (free_at, gap) = last_end.as_ref().map_or((0.0, 0.0), |(timer, at)| (*at, since(timer, &self.start)));
