@@ -1,0 +1,19 @@
+//! The examples are in `src/bin`. This library only runs the manual's code as tests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    contexts: "docs/contexts.md",
+    memory: "docs/memory.md",
+    kernels: "docs/kernels.md",
+    callbacks: "docs/callbacks.md",
+    errors: "docs/errors.md",
+    interop: "docs/interop.md",
+}

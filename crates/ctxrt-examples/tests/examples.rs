@@ -1,0 +1,21 @@
+//! Runs the examples on the CPU device.
+
+use std::process::{Command, Output};
+
+fn run_on_cpu(program: &str) -> Output {
+    Command::new(program).env("CTXRT_DEVICE", "cpu").env("CTXRT_CHECK", "races").output().unwrap()
+}
+
+#[test]
+fn the_service_answers_every_request() {
+    let output = run_on_cpu(env!("CARGO_BIN_EXE_service"));
+    assert!(output.status.success(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("100 requests of 4 tenants verified on cpu"));
+}
+
+#[test]
+fn the_cublas_example_says_that_it_needs_a_gpu() {
+    let output = run_on_cpu(env!("CARGO_BIN_EXE_cublas"));
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("needs an NVIDIA GPU"));
+}
