@@ -1,4 +1,5 @@
-// dense.ptx comes from: nvcc -ptx -arch=compute_75 dense.cu
+// dense.ptx comes from this, with its version lowered so that any CUDA 12 driver loads it:
+//   nvcc -ptx -arch=compute_75 dense.cu && sed -i 's/^.version .*/.version 7.0/' dense.ptx
 
 // One fully connected layer over a batch: out = activation(in * weights + bias), all row-major.
 extern "C" __global__ void dense(int batch, int inputs, int outputs, bool relu, const float *in, const float *weights,
