@@ -145,7 +145,7 @@ mod tests {
             read_back(&file(1, ">c8", "True", "()", &[1, 2, 3, 4, 5, 6, 7, 8])).unwrap(),
             [4, 3, 2, 1, 8, 7, 6, 5]
         );
-        assert_eq!(read_back(&file(1, "<f4", "True", "(3, 0, 2)", &[])).unwrap(), []);
+        assert_eq!(read_back(&file(1, "<f4", "True", "(3, 0, 2)", &[])).unwrap(), b"");
     }
 
     #[test]
