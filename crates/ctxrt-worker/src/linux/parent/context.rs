@@ -17,7 +17,7 @@ use super::monitor::{self, Owner};
 use super::stream::Stream;
 use crate::linux::channel::Channel;
 use crate::linux::mapping::Mapping;
-use crate::linux::protocol::{NO_ANSWER, Record, Request};
+use crate::linux::protocol::{Record, Request};
 
 /// Many times what a driver takes on a machine that is full of GPUs.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
@@ -171,7 +171,7 @@ unsafe impl Context for RemoteContext {
         if self.capabilities.suballocation {
             self.destroy(Request::Free { allocation });
         } else {
-            let _ = self.link().send(NO_ANSWER, Request::Free { allocation }, None);
+            self.link().post(Request::Free { allocation });
         }
         let mapping = self.mappings.lock().remove(&allocation.host_address);
         drop(mapping);

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use ctxrt_hal::{Error, ErrorKind, FaultLatch, Result};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::net::SendFlags;
 
 use super::stream::Stream;
 use crate::linux::protocol::{NO_ANSWER, Request, Ticket};
@@ -35,6 +36,8 @@ pub(super) struct Link {
     /// By key.
     pub streams: Mutex<HashMap<u64, Arc<Stream>>>,
     sending: Mutex<()>,
+    /// Posted bytes that the socket has not taken yet. They go out before the next request.
+    outbox: Mutex<Vec<u8>>,
     next_ticket: AtomicU64,
     answers: Mutex<HashMap<Ticket, Option<Vec<u8>>>>,
     answered: Condvar,
@@ -50,6 +53,7 @@ impl Link {
             nudge: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             streams: Mutex::default(),
             sending: Mutex::default(),
+            outbox: Mutex::default(),
             next_ticket: AtomicU64::new(NO_ANSWER + 1),
             answers: Mutex::default(),
             answered: Condvar::new(),
@@ -71,12 +75,26 @@ impl Link {
         self.ask(|ticket| self.send(ticket, request, file))
     }
 
-    pub fn send(&self, ticket: Ticket, request: Request<'_>, file: Option<&OwnedFd>) -> Result<()> {
+    /// Sends a request that wants no answer. Never blocks, even if the worker has stopped reading.
+    pub fn post(&self, request: Request<'_>) {
+        let mut frame = Vec::new();
+        wire::frame(&(NO_ANSWER, request), &mut frame);
+        let mut outbox = self.outbox.lock();
+        outbox.append(&mut frame);
+        if let Some(_sending) = self.sending.try_lock()
+            && let Ok(sent) = rustix::net::send(&self.socket, &outbox, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        {
+            outbox.drain(..sent);
+        }
+    }
+
+    fn send(&self, ticket: Ticket, request: Request<'_>, file: Option<&OwnedFd>) -> Result<()> {
         self.latch.check()?;
         let mut frame = Vec::new();
         wire::frame(&(ticket, request), &mut frame);
         let _sending = self.sending.lock();
-        match socket::send(&self.socket, &frame, file) {
+        let posted = std::mem::take(&mut *self.outbox.lock());
+        match socket::send(&self.socket, &posted, None).and_then(|()| socket::send(&self.socket, &frame, file)) {
             // The monitor is about to find out why the worker went.
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => Ok(()),
             Err(cause) => Err(self.end(lost(format!("the worker process cannot be reached: {cause}")))),
