@@ -26,49 +26,81 @@ pub fn start(_: &ContextBuilder) -> hal::Result<Box<dyn hal::Context>> {
 #[cfg(feature = "process")]
 mod enabled {
     use std::path::PathBuf;
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+    use std::time::Duration;
 
     use ctxrt_worker::Worker;
     use parking_lot::Mutex;
 
     use super::{ContextBuilder, hal};
 
-    type Recipe = (Option<PathBuf>, hal::Settings);
+    /// A starting worker holds driver locks, so the context that took the last spare makes its first calls before that.
+    const REFILL_DELAY: Duration = Duration::from_millis(50);
+
+    /// What makes one worker as good as another.
+    #[derive(Clone, PartialEq)]
+    struct Recipe {
+        program: Option<PathBuf>,
+        device: String,
+        settings: hal::Settings,
+    }
+
+    impl Recipe {
+        fn spawn(&self) -> hal::Result<Worker> {
+            Worker::spawn(self.program.as_deref(), &self.device, self.settings)
+        }
+    }
+
+    /// A worker that is ready or on its way.
+    struct Spare {
+        recipe: Recipe,
+        worker: Receiver<Worker>,
+        hurry: Sender<()>,
+    }
 
     /// A device's warm spare.
     #[derive(Default)]
-    pub struct SpareWorker {
-        ready: Mutex<Option<(Recipe, Worker)>>,
-        starting: AtomicBool,
+    pub struct SpareWorker(Mutex<Option<Spare>>);
+
+    impl SpareWorker {
+        /// Waits for a spare that is on its way, which is sooner than starting another.
+        fn take(&self, recipe: &Recipe) -> Option<Worker> {
+            let spare = self.0.lock().take_if(|spare| spare.recipe == *recipe)?;
+            let _ = spare.hurry.send(());
+            spare.worker.recv().ok().filter(Worker::is_alive)
+        }
+
+        /// Returns the job that starts a spare after `delay`, unless another thread has such a job.
+        fn order(&self, recipe: Recipe, delay: Duration) -> Option<impl FnOnce() + use<>> {
+            let mut slot = self.0.lock();
+            if slot.as_ref().is_some_and(|spare| spare.recipe == recipe) {
+                return None;
+            }
+            let ((deliver, worker), (hurry, hurried)) = (channel(), channel());
+            *slot = Some(Spare { recipe: recipe.clone(), worker, hurry });
+            Some(move || {
+                // A spare that fails to start is left out. The next `build` then meets the cause itself.
+                if hurried.recv_timeout(delay) != Err(RecvTimeoutError::Disconnected)
+                    && let Ok(worker) = recipe.spawn()
+                {
+                    let _ = deliver.send(worker);
+                }
+            })
+        }
     }
 
     pub fn start(builder: &ContextBuilder) -> hal::Result<Box<dyn hal::Context>> {
-        let (spare, wanted) = (builder.device.spare_worker(), recipe(builder));
-        let take_spare = || spare.ready.lock().take_if(|(recipe, _)| *recipe == wanted).map(|(_, worker)| worker);
-        let (worker, was_spare) = match take_spare().filter(Worker::is_alive) {
-            Some(worker) => (worker, true),
-            None => (spawn(builder)?, false),
-        };
-        if builder.warm_spare && !spare.starting.swap(true, Ordering::AcqRel) {
-            let builder = builder.clone();
+        let (spares, device) = (builder.device.spare_worker(), builder.device.name_for_worker().into());
+        let recipe = Recipe { program: builder.worker_program.clone(), device, settings: builder.settings };
+        let spare = spares.take(&recipe);
+        let delay = if spare.is_some() { REFILL_DELAY } else { Duration::ZERO };
+        let worker = spare.map_or_else(|| recipe.spawn(), Ok)?;
+        match builder.warm_spare.then(|| spares.order(recipe, delay)).flatten() {
             // The caller that had to wait anyway waits for the spare too, and so can count on it.
-            if was_spare { crate::background::RELEASERS.spawn(move || refill(&builder)) } else { refill(&builder) }
+            Some(refill) if delay.is_zero() => refill(),
+            Some(refill) => drop(std::thread::Builder::new().name("ctxrt-spare".into()).spawn(refill)),
+            None => {}
         }
         Ok(worker.into_context())
-    }
-
-    /// A spare that fails to start is left out. The next `build` then meets the cause itself.
-    fn refill(builder: &ContextBuilder) {
-        let (spare, worker) = (builder.device.spare_worker(), spawn(builder).ok());
-        *spare.ready.lock() = worker.map(|worker| (recipe(builder), worker));
-        spare.starting.store(false, Ordering::Release);
-    }
-
-    fn recipe(builder: &ContextBuilder) -> Recipe {
-        (builder.worker_program.clone(), builder.settings)
-    }
-
-    fn spawn(builder: &ContextBuilder) -> hal::Result<Worker> {
-        Worker::spawn(builder.worker_program.as_deref(), builder.device.name_for_worker(), builder.settings)
     }
 }
