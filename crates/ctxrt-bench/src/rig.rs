@@ -118,9 +118,13 @@ pub struct OurLane<'a> {
 impl<'a> OurLane<'a> {
     /// `shared` replaces the first input.
     pub fn new(rig: &'a Rig, stream: Stream, shared: Option<&'a Buffer<u32>>) -> Result<Checked<Self>> {
+        Self::with_kernel(&rig.accumulate, stream, shared)
+    }
+
+    pub fn with_kernel(kernel: &'a Kernel, stream: Stream, shared: Option<&'a Buffer<u32>>) -> Result<Checked<Self>> {
         let (x, y, sum) = (stream.upload(&[X; WORDS])?, stream.upload(&[Y; WORDS])?, stream.zeros(WORDS)?);
         stream.synchronize()?;
-        Ok(Checked::new(Self { stream, kernel: &rig.accumulate, shared, x, y, sum }))
+        Ok(Checked::new(Self { stream, kernel, shared, x, y, sum }))
     }
 }
 

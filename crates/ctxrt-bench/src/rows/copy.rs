@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use anyhow::{Result, ensure};
-use ctxrt::{Buffer, Stream};
+use ctxrt::{Buffer, Context, Stream};
 
 use crate::bare::{self, Owned, sys};
 use crate::harness::{Bench, time_each};
@@ -27,30 +27,30 @@ fn repeats(bench: &Bench, bytes: usize) -> usize {
 }
 
 /// A pageable source and destination, which all contenders use, and ctxrt's buffer between them.
-struct Ends {
+pub struct Ends {
     stream: Stream,
-    source: Vec<u8>,
-    destination: RefCell<Vec<u8>>,
+    pub source: Vec<u8>,
+    pub destination: RefCell<Vec<u8>>,
     buffer: Buffer<u8>,
 }
 
 impl Ends {
-    fn new(rig: &Rig, bytes: usize) -> Result<Self> {
-        let (stream, source) = (rig.tenant()?.default_stream(), pattern(bytes));
+    pub fn new(context: &Context, bytes: usize) -> Result<Self> {
+        let (stream, source) = (context.default_stream(), pattern(bytes));
         Ok(Self { buffer: stream.upload(&source)?, destination: vec![1; bytes].into(), stream, source })
     }
 
-    fn upload(&self, bytes: usize) -> Result<()> {
+    pub fn upload(&self, bytes: usize) -> Result<()> {
         self.stream.upload_into(self.buffer.as_write().slice_mut(..bytes)?, &self.source[..bytes])?;
         Ok(self.stream.synchronize()?)
     }
 
-    fn download(&self, bytes: usize) -> Result<()> {
+    pub fn download(&self, bytes: usize) -> Result<()> {
         Ok(self.stream.download_into(&mut self.destination.borrow_mut()[..bytes], self.buffer.slice(..bytes)?)?)
     }
 
     /// Takes the source through a cleared buffer into a cleared destination.
-    fn verify(&self, bytes: usize) -> Result<()> {
+    pub fn verify(&self, bytes: usize) -> Result<()> {
         self.stream.fill(self.buffer.as_write().slice_mut(..bytes)?, 0)?;
         self.destination.borrow_mut()[..bytes].fill(0);
         self.upload(bytes).and_then(|()| self.download(bytes))?;
@@ -61,7 +61,7 @@ impl Ends {
 
 pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let bytes = if bench.smoke { SMOKE_BYTES } else { 256 << 20 };
-    let (ends, cudarc) = (Ends::new(rig, bytes)?, rig.cudarc.new_stream()?);
+    let (ends, cudarc) = (Ends::new(&rig.tenant()?, bytes)?, rig.cudarc.new_stream()?);
     let mut slice = cudarc.clone_htod(&ends.source)?;
     let cudarc_wait = || Ok(cudarc.synchronize()?);
     bench
@@ -99,7 +99,7 @@ pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
 
 pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let largest = if bench.smoke { SMOKE_BYTES } else { 1 << 30 };
-    let ends = Ends::new(rig, largest)?;
+    let ends = Ends::new(&rig.tenant()?, largest)?;
     let mut pinned = ends.stream.context().pinned::<u8>(largest)?;
     ends.stream.copy(&mut pinned, &ends.buffer)?;
     ends.stream.synchronize()?;

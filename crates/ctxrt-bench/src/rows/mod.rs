@@ -6,6 +6,7 @@ mod copy;
 mod graph;
 mod launch;
 mod memory;
+mod process;
 mod request;
 mod scale;
 
@@ -26,6 +27,7 @@ pub const GROUPS: &[(&str, Group)] = &[
     ("context", context::run),
     ("request", request::run),
     ("scale", scale::run),
+    ("process", process::run),
 ];
 
 /// `count` results of `make`.
