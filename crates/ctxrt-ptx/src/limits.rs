@@ -4,6 +4,8 @@
 pub const MODULE_BYTES: usize = 256 << 20;
 /// Depth of braces and parentheses.
 pub const NESTING: usize = 64;
+/// Items in one list of operands, parameters or branch targets.
+pub const LIST_ITEMS: usize = 1 << 16;
 /// Instructions in a module.
 pub const INSTRUCTIONS: usize = 1 << 23;
 /// Variables, functions, labels and register declarations in a module.

@@ -1,0 +1,135 @@
+//! Atomic operations and `mbarrier` objects.
+
+use parking_lot::Mutex;
+
+use super::memory::{Cell, mix};
+use super::{Core, Result, fail};
+use crate::FaultKind;
+use crate::program::{Access, Atomic, MemoryBarrier, Op, Order, Update};
+use crate::registers::{Slot, lanes};
+use crate::simd::Lane;
+use crate::softfloat::F32;
+use crate::types::{extend, truth};
+
+/// Makes 128-bit exchanges atomic among themselves, which not every host can do in one instruction.
+static WIDE_EXCHANGE: Mutex<()> = Mutex::new(());
+
+impl Core<'_> {
+    pub fn atomic(&mut self, op: &Op, Atomic { access, update }: &Atomic, mask: u32, pc: u32) -> Result {
+        let (size, count, mut digest) = (access.size, usize::from(access.count), 0);
+        if access.order == Order::Release {
+            self.publish();
+        }
+        self.observe();
+        for lane in lanes(mask) {
+            let request = self.request(op, access, lane, true);
+            let cell = self.locate(request)?;
+            self.watch_shared(cell, request, access.order, true)?;
+            let operands: [u64; 4] = std::array::from_fn(|index| {
+                extend(self.registers.get(op.src[1 + index], lane), u32::from(size) * 8, false)
+            });
+            let exchanges_pair = count == 2 && matches!(update, Update::Exchange | Update::CompareExchange);
+            let _guard = exchanges_pair.then(|| WIDE_EXCHANGE.lock());
+            let pair_differs =
+                exchanges_pair && (0..2).any(|index| self.read(cell, lane, size, index) != operands[index]);
+            for index in 0..count {
+                let operand = operands[index];
+                let old = self.update(cell, lane, size, index, &|old| match update {
+                    Update::Combine(combine) => combine(old, operand),
+                    Update::AddSingle => add_single(old, operand, matches!(cell, Cell::Global(_))),
+                    Update::Exchange => operand,
+                    Update::CompareExchange if pair_differs || old != operand => old,
+                    Update::CompareExchange => operands[count + index],
+                });
+                digest = mix(digest, request.address, old);
+                self.registers.set(op.dst[index], lane, old);
+            }
+        }
+        if op.dst[0] != Slot::NONE {
+            self.note_poll(pc, digest);
+        }
+        Ok(())
+    }
+
+    pub fn memory_barrier(&mut self, op: &Op, access: &Access, operation: MemoryBarrier, mask: u32) -> Result {
+        for lane in lanes(mask) {
+            let cell = self.locate(self.request(op, access, lane, true))?;
+            if !matches!(cell, Cell::Shared(_)) {
+                return fail(FaultKind::IllegalAddress, lane, "an `mbarrier` must be in shared memory");
+            }
+            let (before, operand) = (self.read(cell, lane, 8, 0), self.registers.get(op.src[1], lane));
+            let (mut phase, count) = (Phase::from_bits(before), operand as u32);
+            match operation {
+                MemoryBarrier::Init => phase = Phase { odd: false, expected: count, pending: count, bytes: 0 },
+                MemoryBarrier::Invalidate => phase = Phase::from_bits(0),
+                MemoryBarrier::Expect => phase.bytes = phase.bytes.wrapping_add(count),
+                MemoryBarrier::Complete => phase.bytes = phase.bytes.wrapping_sub(count),
+                MemoryBarrier::Arrive { .. } if count > phase.pending => {
+                    let message = format!("{count} arrivals at an `mbarrier` that awaits {}", phase.pending);
+                    return fail(FaultKind::IllegalInstruction, lane, message);
+                }
+                MemoryBarrier::Arrive { drop } => {
+                    phase.pending -= count;
+                    phase.expected = phase.expected.saturating_sub(if drop { count } else { 0 });
+                    self.registers.set(op.dst[0], lane, before);
+                }
+                MemoryBarrier::Test { parity } => {
+                    let over = phase.odd != if parity { operand & 1 != 0 } else { Phase::from_bits(operand).odd };
+                    self.activity.polling |= !over;
+                    self.registers.set(op.dst[0], lane, truth(over));
+                    continue;
+                }
+            }
+            if phase.pending == 0 && phase.bytes & Phase::BYTES == 0 {
+                (phase.odd, phase.pending) = (!phase.odd, phase.expected);
+            }
+            self.write(cell, lane, 8, 0, phase.to_bits());
+            self.activity.stored = true;
+        }
+        if matches!(operation, MemoryBarrier::Test { .. }) {
+            self.observe()
+        } else {
+            self.publish()
+        }
+        Ok(())
+    }
+}
+
+fn add_single(a: u64, b: u64, flushes: bool) -> u64 {
+    let flush = |bits: u64| if flushes { F32.flush(bits) } else { bits };
+    flush((f32::from_bits(flush(a) as u32) + f32::from_bits(flush(b) as u32)).into_lane().into())
+}
+
+/// The contents of an `mbarrier`, whose layout PTX leaves open.
+struct Phase {
+    odd: bool,
+    expected: u32,
+    pending: u32,
+    /// Transaction bytes that are still to come.
+    bytes: u32,
+}
+
+impl Phase {
+    const COUNT: u32 = (1 << 20) - 1;
+    const BYTES: u32 = (1 << 23) - 1;
+
+    fn from_bits(bits: u64) -> Self {
+        let field = |shift: u32, mask: u32| (bits >> shift) as u32 & mask;
+        Self {
+            odd: bits >> 63 != 0,
+            expected: field(0, Self::COUNT),
+            pending: field(20, Self::COUNT),
+            bytes: field(40, Self::BYTES),
+        }
+    }
+
+    fn to_bits(&self) -> u64 {
+        let counts = u64::from(self.expected & Self::COUNT) | u64::from(self.pending & Self::COUNT) << 20;
+        counts | u64::from(self.bytes & Self::BYTES) << 40 | u64::from(self.odd) << 63
+    }
+}
+
+/// The arrivals that a barrier awaited, from the state that an arrival gave.
+pub(crate) fn pending_arrivals(state: u64) -> u64 {
+    Phase::from_bits(state).pending.into()
+}

@@ -1,0 +1,147 @@
+//! The blocks that run together on one thread, and the turns that their warps take.
+
+use std::ops::Range;
+
+use super::barrier::Barriers;
+use super::shadow::Shadow;
+use super::warp::{Turn, Warp};
+use super::{Activity, Worker};
+use crate::Fault;
+use crate::launch::{Job, position};
+use crate::registers::{LANES, Row};
+
+/// Roughly how many ops a warp runs before the next has its turn.
+const TURN: i64 = 4096;
+/// A warp that polls at least once in so many ops does nothing else worth the processor's time.
+const IDLE_LOOP: i64 = 48;
+/// A cluster that keeps reading others' memory for so many ops may be waiting, though no read repeats.
+const PATIENCE: i64 = 1 << 20;
+/// What shared memory holds at first. As on a GPU, a kernel cannot count on zeros.
+const RUBBISH: u32 = 0xcdcd_cdcd;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pause {
+    /// All that was assigned has ended.
+    Done,
+    Late,
+    /// It seems to wait for another block, the host or the clock. If `idle`, it does nothing else.
+    Polling {
+        idle: bool,
+    },
+}
+
+/// What a cluster's warps share.
+pub(super) struct Common {
+    pub index: [u32; 3],
+    /// Its number in the grid.
+    pub number: u64,
+    /// Each block's shared memory, `stride` bytes apart.
+    pub shared: Vec<Row>,
+    pub stride: u32,
+    pub shadow: Option<Box<Shadow>>,
+}
+
+pub(crate) struct Cluster {
+    common: Common,
+    warps: Vec<Warp>,
+    barriers: Barriers,
+    assigned: Range<u64>,
+    live_warps: usize,
+    round: Round,
+    listened: i64,
+}
+
+/// One turn for each warp.
+#[derive(Default)]
+struct Round {
+    next_warp: usize,
+    worked: bool,
+    polled: bool,
+    busy: bool,
+}
+
+impl Cluster {
+    pub fn new(job: &Job) -> Self {
+        let (rows, per_block) =
+            (job.shared_bytes.div_ceil(size_of::<Row>() as u32), job.block_threads.div_ceil(LANES as u32));
+        let (stride, count) = (rows * size_of::<Row>() as u32, per_block * job.ranks);
+        let shadow = (job.launch.check_races && rows > 0).then(|| {
+            Box::new(Shadow::new(stride * job.ranks, job.layout().granule, count as usize, job.ranks as usize))
+        });
+        let shared = vec![Row([RUBBISH; LANES]); (rows * job.ranks) as usize];
+        Self {
+            common: Common { index: [0; 3], number: 0, shared, stride, shadow },
+            warps: (0..count).map(|number| Warp::new(job, number, per_block)).collect(),
+            barriers: Barriers::new(job.ranks as usize, per_block as usize),
+            assigned: 0..0,
+            live_warps: 0,
+            round: Round::default(),
+            listened: 0,
+        }
+    }
+
+    /// Gives it clusters of the grid to run, one after the other.
+    pub fn assign(&mut self, numbers: Range<u64>) {
+        self.assigned = numbers;
+    }
+
+    fn start(&mut self, job: &Job, number: u64) {
+        (self.common.number, self.common.index) = (number, position(number, job.clusters));
+        self.common.shared.fill(Row([RUBBISH; LANES]));
+        if let Some(shadow) = &mut self.common.shadow {
+            shadow.order_all();
+        }
+        self.warps.iter_mut().for_each(|warp| warp.start(job));
+        self.barriers.reset();
+        (self.live_warps, self.round, self.listened) = (self.warps.len(), Round::default(), 0);
+    }
+
+    pub fn run(&mut self, worker: &mut Worker<'_>) -> Result<Pause, Fault> {
+        loop {
+            if self.live_warps == 0 {
+                let Some(number) = self.assigned.next() else { return Ok(Pause::Done) };
+                self.start(worker.job, number);
+            }
+            if self.round.next_warp == self.warps.len() {
+                match std::mem::take(&mut self.round) {
+                    Round { polled: true, worked: false, busy, .. } => return Ok(Pause::Polling { idle: !busy }),
+                    Round { worked: false, .. } => {
+                        return Err(self.barriers.deadlock(&self.warps, worker.job, &self.common));
+                    }
+                    _ if self.listened > PATIENCE => {
+                        self.listened = 0;
+                        return Ok(Pause::Polling { idle: false });
+                    }
+                    _ => {}
+                }
+            }
+            self.round.next_warp += 1;
+            self.turn(self.round.next_warp - 1, worker)?;
+            if worker.is_late() && self.live_warps > 0 {
+                return Ok(Pause::Late);
+            } else if worker.is_late() {
+                return Ok(if self.assigned.is_empty() { Pause::Done } else { Pause::Late });
+            }
+        }
+    }
+
+    fn turn(&mut self, index: usize, worker: &mut Worker<'_>) -> Result<(), Fault> {
+        let warp = &mut self.warps[index];
+        if !warp.can_run() {
+            return Ok(());
+        }
+        worker.activity = Activity { fuel: TURN, ..Activity::default() };
+        let Turn { polled, listened } = warp.run(worker, &mut self.common)?;
+        let used = TURN - worker.activity.fuel;
+        // Code without loops uses no fuel.
+        worker.spend(used + 32);
+        self.round.polled |= polled;
+        self.round.worked |= !polled;
+        self.round.busy |= worker.activity.stored || used > IDLE_LOOP;
+        self.listened += if polled || listened { used + 32 } else { 0 };
+        self.live_warps -= usize::from(warp.threads.live == 0);
+        self.round.worked |=
+            self.barriers.settle(&mut self.warps, index, worker.job, self.common.shadow.as_deref_mut());
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds the allocation behind a global address, and remembers it for one time slice.
+
+use std::collections::BTreeMap;
+
+use crate::launch::Job;
+use crate::program::Storage;
+use crate::{FaultKind, Region};
+
+/// Memory that is valid until the [`Regions`] that gave it is cleared or dropped.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Span {
+    pub start: u64,
+    pub bytes: u64,
+    pub writable: bool,
+    /// Whether it is the host's.
+    pub hosted: bool,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn holds(&self, address: u64, bytes: u64) -> bool {
+        let offset = address.wrapping_sub(self.start);
+        offset < self.bytes && bytes <= self.bytes - offset
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Regions {
+    recent: [Span; 8],
+    oldest: usize,
+    known: BTreeMap<u64, Region>,
+}
+
+impl Regions {
+    #[inline(always)]
+    pub fn find(&mut self, address: u64, job: &Job) -> Option<Span> {
+        for span in &self.recent {
+            if address.wrapping_sub(span.start) < span.bytes {
+                return Some(*span);
+            }
+        }
+        self.search(address, job)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, address: u64, job: &Job) -> Option<Span> {
+        let hosted =
+            |region: &Region| Span { start: region.address, bytes: region.bytes, writable: true, hosted: true };
+        let workspace =
+            Span { start: job.workspace.as_ptr().expose_provenance() as u64, bytes: 8, writable: true, hosted: false };
+        let known = self.known.range(..=address).next_back().map(|(_, region)| hosted(region));
+        let span = if let Some(variable) = job.instance.variable_near(address) {
+            let start = job.instance.address_of(variable);
+            Span { start, bytes: variable.bytes, writable: variable.storage == Storage::Global, hosted: false }
+        } else if let Some(span) = known.into_iter().chain([workspace]).find(|span| span.holds(address, 1)) {
+            span
+        } else {
+            let region = job.host.find(address).filter(|region| !region.freed)?;
+            let span = hosted(&region);
+            self.known.insert(region.address, region);
+            span
+        };
+        self.oldest = (self.oldest + 1) % self.recent.len();
+        self.recent[self.oldest] = span;
+        span.holds(address, 1).then_some(span)
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+/// Where a global address lies, for a report, and the fault that it is if the access does not fit there.
+pub(super) fn describe(address: u64, job: &Job) -> (FaultKind, String) {
+    let (name, start, bytes, freed) = if let Some(variable) = job.instance.variable_near(address) {
+        (format!("the variable `{}`", variable.name), job.instance.address_of(variable), variable.bytes, false)
+    } else if let Some(region) = job.host.find(address) {
+        (job.host.describe(&region), region.address, region.bytes, region.freed)
+    } else {
+        return (FaultKind::IllegalAddress, format!("address {address:#x}, which is in no allocation"));
+    };
+    let offset = address.wrapping_sub(start);
+    let kind = if freed && offset < bytes { FaultKind::UseAfterFree } else { FaultKind::IllegalAddress };
+    let state = if freed { "was freed".into() } else { format!("has {bytes} bytes") };
+    (kind, format!("offset {} of {name}, which {state}", offset as i64))
+}

@@ -1,0 +1,245 @@
+//! Finds races in shared memory.
+//!
+//! A cluster has a clock that ticks at each synchronisation. Every granule of shared memory keeps the time and thread
+//! of its last write and of two reads. An access races with one of those unless some synchronisation since has joined
+//! the two threads. Between warps that is tracked by vector clocks of whole warps. Wherever the record is inexact it
+//! assumes order, so it can miss a race but never invents one.
+
+use super::barrier::NAMED_BARRIERS;
+use super::bulk::{HALF, Pattern, halves};
+use super::first_lane;
+use crate::registers::{LANES, lanes, lanes_where};
+
+/// A time in the upper half, then `STRONG`, then a thread's number in the cluster.
+type Stamp = u32;
+const TICK: Stamp = 1 << 16;
+const STRONG: Stamp = 1 << 15;
+const THREAD: Stamp = STRONG - 1;
+/// Stands for several threads that wrote the same value, which no order could tell apart.
+const MANY: Stamp = THREAD;
+
+#[derive(Clone, Copy)]
+pub(super) enum Channel {
+    /// Fences, atomics, `mbarrier`s and the cluster's barrier.
+    Memory,
+    /// A block's rank and the barrier's number.
+    Barrier(usize, u8),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Touch {
+    pub thread: u32,
+    pub writes: bool,
+    pub strong: bool,
+    pub changes: bool,
+}
+
+pub(super) struct Conflict {
+    pub thread: u32,
+    pub wrote: bool,
+}
+
+pub(super) struct Shadow {
+    granule_shift: u32,
+    writes: Vec<Stamp>,
+    /// The first read since `epoch`, and the last by any other thread.
+    first_reads: Vec<Stamp>,
+    last_reads: Vec<Stamp>,
+    now: Stamp,
+    /// Everything before this time is ordered before everything after.
+    epoch: Stamp,
+    warps: usize,
+    /// For each warp and then each channel, the time before which it has seen each warp's accesses.
+    clocks: Vec<Stamp>,
+    /// For each thread, the same for the lanes of its warp.
+    lane_clocks: Vec<[Stamp; LANES]>,
+}
+
+impl Shadow {
+    pub fn new(bytes: u32, granule: u32, warps: usize, ranks: usize) -> Self {
+        let stamps = vec![0; (bytes / granule) as usize];
+        Self {
+            granule_shift: granule.trailing_zeros(),
+            writes: stamps.clone(),
+            first_reads: stamps.clone(),
+            last_reads: stamps,
+            now: TICK,
+            epoch: TICK,
+            warps,
+            clocks: vec![0; (warps + 1 + ranks * NAMED_BARRIERS) * warps],
+            lane_clocks: vec![[0; LANES]; warps * LANES],
+        }
+    }
+
+    fn tick(&mut self) -> Stamp {
+        self.now = self.now.checked_add(TICK).unwrap_or_else(|| {
+            let lane_clocks = self.lane_clocks.as_flattened_mut();
+            for stamps in [&mut self.writes, &mut self.first_reads, &mut self.last_reads, &mut self.clocks, lane_clocks]
+            {
+                stamps.fill(0);
+            }
+            self.epoch = TICK;
+            TICK
+        });
+        self.now
+    }
+
+    pub fn order_all(&mut self) {
+        self.epoch = self.tick();
+    }
+
+    /// Joins each thread in `mask` with its `members`.
+    pub fn order_lanes(&mut self, warp: u32, mut mask: u32, members: &[u32; LANES], live: u32) {
+        let (now, warp) = (self.tick(), warp as usize);
+        while mask != 0 {
+            let wanted = members[first_lane(mask)];
+            let group = mask & lanes_where(|lane| members[lane] == wanted);
+            mask &= !group;
+            if group == live {
+                self.clocks[warp * self.warps + warp] = now;
+                continue;
+            }
+            let (clocks, mut joined) = (&mut self.lane_clocks[warp * LANES..], [0; LANES]);
+            for lane in lanes(group | wanted & !live) {
+                (0..LANES).for_each(|other| joined[other] = joined[other].max(clocks[lane][other]));
+                joined[lane] = now;
+            }
+            lanes(group).for_each(|lane| clocks[lane] = joined);
+        }
+    }
+
+    fn row(&self, channel: Channel) -> usize {
+        match channel {
+            Channel::Memory => self.warps,
+            Channel::Barrier(rank, number) => self.warps + 1 + rank * NAMED_BARRIERS + usize::from(number),
+        }
+    }
+
+    fn join(&mut self, from: usize, to: usize) {
+        for warp in 0..self.warps {
+            self.clocks[to * self.warps + warp] =
+                self.clocks[to * self.warps + warp].max(self.clocks[from * self.warps + warp]);
+        }
+    }
+
+    pub fn release(&mut self, warp: u32, channel: Channel) {
+        let (now, row) = (self.tick(), self.row(channel));
+        self.join(warp as usize, row);
+        self.clocks[row * self.warps + warp as usize] = now;
+    }
+
+    pub fn acquire(&mut self, warp: u32, channel: Channel) {
+        self.join(self.row(channel), warp as usize);
+    }
+
+    #[inline(always)]
+    fn races(&self, earlier: Stamp, stamp: Stamp) -> bool {
+        let (other, thread) = ((earlier & THREAD) as usize, (stamp & THREAD) as usize);
+        earlier >= self.epoch
+            && other != thread
+            && other != MANY as usize
+            && earlier & stamp & STRONG == 0
+            && earlier >= self.clocks[thread / LANES * self.warps + other / LANES]
+            && (other / LANES != thread / LANES || earlier >= self.lane_clocks[thread][other % LANES])
+    }
+
+    /// Checks and records one thread's access at an offset in the cluster's shared memory.
+    #[inline(always)]
+    pub fn touch(&mut self, offset: u32, bytes: u32, touch: Touch) -> Result<(), Conflict> {
+        let stamp = self.now | touch.thread | if touch.strong { STRONG } else { 0 };
+        for cell in (offset >> self.granule_shift) as usize..=((offset + bytes - 1) >> self.granule_shift) as usize {
+            let written = self.writes[cell];
+            let races = self.races(written, stamp);
+            if touch.writes && !touch.changes && (races || written >= self.epoch && written & THREAD == MANY) {
+                self.writes[cell] = self.now | MANY;
+            } else if races {
+                return Err(Conflict { thread: written & THREAD, wrote: true });
+            } else if !touch.writes {
+                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, self.epoch);
+            } else if let Some(read) =
+                [self.first_reads[cell], self.last_reads[cell]].into_iter().find(|&read| self.races(read, stamp))
+            {
+                return Err(Conflict { thread: read & THREAD, wrote: false });
+            } else {
+                self.writes[cell] = stamp;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks and records a warp's plain access. After false, each thread must [`touch`](Self::touch) again.
+    #[inline(always)]
+    pub fn touch_all(
+        &mut self,
+        block: u32,
+        offsets: &[u32; LANES],
+        bytes: u32,
+        mask: u32,
+        warp: u32,
+        writes: bool,
+    ) -> bool {
+        let (epoch, one_cell) = (self.epoch, bytes == 1 << self.granule_shift);
+        for (half, offsets) in halves(offsets).iter().enumerate() {
+            let (mask, thread) = (mask >> (half * HALF) & 0xffff, warp * LANES as u32 + (half * HALF) as u32);
+            let (cell, stamp) = (((block + offsets[0]) >> self.granule_shift) as usize, self.now | thread);
+            let done = match Pattern::of(offsets, bytes) {
+                _ if mask != 0xffff || !one_cell => false,
+                Pattern::Adjacent => self.touch_adjacent(cell, stamp, writes).is_some(),
+                Pattern::Same if !writes && self.writes[cell] < epoch => {
+                    note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, epoch);
+                    note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp + HALF as u32 - 1, epoch);
+                    true
+                }
+                _ => false,
+            };
+            if !done && !self.touch_each(block, offsets, bytes, mask, thread, writes) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Serves half a warp whose granules no other thread has touched in a conflicting way since the epoch.
+    #[inline(always)]
+    fn touch_adjacent(&mut self, cell: usize, stamp: Stamp, writes: bool) -> Option<()> {
+        let epoch = self.epoch;
+        let written: &mut [Stamp; HALF] = self.writes[cell..].first_chunk_mut()?;
+        let firsts: &mut [Stamp; HALF] = self.first_reads[cell..].first_chunk_mut()?;
+        let lasts: &mut [Stamp; HALF] = self.last_reads[cell..].first_chunk_mut()?;
+        let (mut first, mut last, mut stamps, mut quiet) = (*firsts, *lasts, [0; HALF], true);
+        for lane in 0..HALF {
+            stamps[lane] = stamp + lane as u32;
+            let harmless = |earlier: Stamp| (earlier < epoch) | ((earlier ^ stamps[lane]) & THREAD == 0);
+            quiet &= harmless(written[lane]) & (!writes | harmless(first[lane]) & harmless(last[lane]));
+            note_read(&mut first[lane], &mut last[lane], stamps[lane], epoch);
+        }
+        match (quiet, writes) {
+            (false, _) => return None,
+            (true, true) => *written = stamps,
+            (true, false) => (*firsts, *lasts) = (first, last),
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn touch_each(
+        &mut self,
+        block: u32,
+        offsets: &[u32; HALF],
+        bytes: u32,
+        mask: u32,
+        thread: u32,
+        writes: bool,
+    ) -> bool {
+        lanes(mask).all(|lane| {
+            let touch = Touch { thread: thread + lane as u32, writes, strong: false, changes: true };
+            self.touch(block + offsets[lane], bytes, touch).is_ok()
+        })
+    }
+}
+
+#[inline(always)]
+fn note_read(first: &mut Stamp, last: &mut Stamp, stamp: Stamp, epoch: Stamp) {
+    let is_first = (*first < epoch) | ((*first ^ stamp) & THREAD == 0);
+    (*first, *last) = (if is_first { stamp } else { *first }, if is_first { *last } else { stamp });
+}

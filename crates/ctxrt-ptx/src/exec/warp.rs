@@ -1,0 +1,312 @@
+//! A warp's threads, and the paths into which they diverge.
+//!
+//! The path in the deepest call and at the lowest op runs first, and paths that meet merge. So threads come together
+//! again after a branch or a loop. A path that polls steps aside, so a lock can pass between a warp's threads.
+
+use super::cluster::Common;
+use super::collective::Exchange;
+use super::interpret::Event;
+use super::local::Local;
+use super::{Core, Problem, Result, Worker, fail, first_lane, special};
+use crate::launch::{Job, position};
+use crate::program::{Function, Op};
+use crate::registers::{LANES, Registers, Row};
+use crate::{Fault, FaultKind};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Ready,
+    /// Ready, but not before the warp's next turn.
+    Aside,
+    Collective,
+    /// At a barrier, until the warp's other threads are too.
+    Gathering(u8),
+    Barrier(u8),
+    ClusterBarrier,
+}
+
+/// Threads at the same op of the same call.
+#[derive(Clone, Copy)]
+pub(super) struct Path {
+    pub frame: u32,
+    pub pc: u32,
+    pub mask: u32,
+    pub state: State,
+}
+
+/// One call of a function by some of the warp's threads.
+#[derive(Default)]
+pub(super) struct Frame {
+    pub function: u32,
+    pub rows: Vec<Row>,
+    /// The local address of its variables, and the top of the stack before the call.
+    pub base: u32,
+    pub caller_top: u32,
+    /// The rows of this frame and its callers, which grows with each call.
+    pub depth: u32,
+    pub caller: u32,
+    pub call_pc: u32,
+    /// The threads that have not returned.
+    pub inside: u32,
+}
+
+/// The state that ops use, apart from registers.
+pub(super) struct Threads {
+    pub indices: [Row; 3],
+    pub live: u32,
+    /// The warp's number in its cluster and in its block, and the block's in the cluster.
+    pub number: u32,
+    pub in_block: u32,
+    pub rank: u32,
+    pub block: [u32; 3],
+    pub local: Local,
+    /// Digests of recent volatile reads, by op.
+    pub polls: [u64; 8],
+    /// The clock's reading before which the warp sleeps.
+    pub wake: u64,
+    /// Threads that arrived at the cluster's barrier, and those that may pass it.
+    pub cluster_arrived: u32,
+    pub cluster_passed: u32,
+}
+
+pub(super) struct Warp {
+    pub threads: Threads,
+    pub paths: Vec<Path>,
+    pub frames: Vec<Frame>,
+    pub free_frames: Vec<u32>,
+    pub exchange: Option<Box<Exchange>>,
+}
+
+#[derive(Default)]
+pub(super) struct Turn {
+    /// Whether a path stepped aside to wait.
+    pub polled: bool,
+    pub listened: bool,
+}
+
+impl Frame {
+    pub fn code<'a>(&self, job: &'a Job) -> &'a Function {
+        &job.program().functions[self.function as usize]
+    }
+
+    pub fn registers<'a>(&'a mut self, job: &'a Job) -> Registers<'a> {
+        Registers { rows: &mut self.rows, constants: &job.program().constants }
+    }
+}
+
+impl Warp {
+    pub fn new(job: &Job, number: u32, per_block: u32) -> Self {
+        let (in_block, shape) = (number % per_block, job.launch.block);
+        let mut indices = [Row([0; LANES]); 3];
+        let mut index = position(u64::from(in_block) * LANES as u64, shape);
+        for lane in 0..LANES {
+            (0..3).for_each(|axis| indices[axis].0[lane] = index[axis]);
+            index = match index {
+                [x, y, z] if x + 1 < shape[0] => [x + 1, y, z],
+                [_, y, z] if y + 1 < shape[1] => [0, y + 1, z],
+                [_, _, z] => [0, 0, z + 1],
+            };
+        }
+        let mut frame = Frame { function: job.layout().function, ..Frame::default() };
+        frame.rows = vec![Row([0; LANES]); frame.code(job).rows()];
+        let threads = Threads {
+            indices,
+            live: 0,
+            number,
+            in_block,
+            rank: number / per_block,
+            block: [0; 3],
+            local: Local::default(),
+            polls: [0; 8],
+            wake: 0,
+            cluster_arrived: 0,
+            cluster_passed: 0,
+        };
+        Self { threads, paths: Vec::new(), frames: vec![frame], free_frames: Vec::new(), exchange: None }
+    }
+
+    pub fn start(&mut self, job: &Job) {
+        let threads = &mut self.threads;
+        threads.live = u32::MAX >> ((threads.in_block + 1) * LANES as u32).saturating_sub(job.block_threads);
+        (threads.wake, threads.cluster_arrived, threads.cluster_passed) = (0, 0, 0);
+        threads.local.reset(job.kernel().local_bytes);
+        self.paths.push(Path { frame: 0, pc: 0, mask: threads.live, state: State::Ready });
+        self.free_frames.clear();
+        self.free_frames.extend(1..self.frames.len() as u32);
+    }
+
+    pub fn can_run(&self) -> bool {
+        self.paths.iter().any(|path| matches!(path.state, State::Ready | State::Aside))
+    }
+
+    pub fn op<'a>(&self, job: &'a Job, path: Path) -> &'a Op {
+        &self.frames[path.frame as usize].code(job).ops[path.pc as usize]
+    }
+
+    /// The threads in a state.
+    pub fn lanes_in(&self, state: State) -> u32 {
+        self.paths.iter().filter(|path| path.state == state).fold(0, |mask, path| mask | path.mask)
+    }
+
+    pub fn add(&mut self, path: Path) {
+        if path.mask != 0 {
+            self.paths.push(path);
+        }
+    }
+
+    /// Takes out the path to run next, and gives the op at which it would catch up with another.
+    fn pick(&mut self) -> Option<(Path, u32)> {
+        if let [only @ Path { state: State::Ready, .. }] = self.paths[..] {
+            self.paths.clear();
+            return Some((only, u32::MAX));
+        }
+        let ready = self.paths.iter().filter(|path| path.state == State::Ready);
+        let mut best = *ready.min_by_key(|path| (!self.frames[path.frame as usize].depth, path.pc))?;
+        let mut stop = u32::MAX;
+        self.paths.retain(|path| {
+            let beside = path.state == State::Ready && path.frame == best.frame;
+            if beside && path.pc == best.pc {
+                best.mask |= path.mask;
+                return false;
+            } else if beside {
+                stop = stop.min(path.pc);
+            }
+            true
+        });
+        Some((best, stop))
+    }
+
+    /// Runs until every path has ended, waits or stands aside, or the fuel is gone.
+    pub fn run(&mut self, worker: &mut Worker<'_>, common: &mut Common) -> std::result::Result<Turn, Fault> {
+        let (job, mut turn) = (worker.job, Turn::default());
+        if self.threads.wake != 0 && special::clock() < self.threads.wake {
+            return Ok(Turn { polled: true, listened: false });
+        }
+        self.threads.wake = 0;
+        self.threads.block = job.block_index(common.index, self.threads.rank);
+        self.paths.iter_mut().filter(|path| path.state == State::Aside).for_each(|path| path.state = State::Ready);
+        while worker.activity.fuel > 0
+            && let Some((mut path, stop)) = self.pick()
+        {
+            let (ops, interpreter) = (&self.frames[path.frame as usize].code(job).ops, worker.interpreter);
+            let event = interpreter.run(&mut self.core(path, worker, common), ops, &mut path, stop);
+            let handled = event.and_then(|event| self.handle(event, path, worker, common, &mut turn));
+            handled.map_err(|problem| self.fault(*problem, path, job))?;
+        }
+        turn.listened |= worker.activity.listening;
+        Ok(turn)
+    }
+
+    pub fn core<'a>(&'a mut self, path: Path, worker: &'a mut Worker<'_>, common: &'a mut Common) -> Core<'a> {
+        let frame = &mut self.frames[path.frame as usize];
+        Core {
+            frame: frame.base,
+            registers: frame.registers(worker.job),
+            job: worker.job,
+            regions: &mut worker.regions,
+            activity: &mut worker.activity,
+            common,
+            threads: &mut self.threads,
+        }
+    }
+
+    fn handle(
+        &mut self,
+        event: Event,
+        path: Path,
+        worker: &mut Worker<'_>,
+        common: &mut Common,
+        turn: &mut Turn,
+    ) -> Result {
+        match event {
+            Event::CaughtUp => self.add(path),
+            Event::Looped => {
+                let activity = &mut worker.activity;
+                let (polling, listening) =
+                    (std::mem::take(&mut activity.polling), std::mem::take(&mut activity.listening));
+                turn.polled |= polling;
+                turn.listened |= listening;
+                if !polling && listening && self.can_run() {
+                    // The others get the rest of a turn, in case this path waits for them.
+                    activity.fuel = 1024;
+                }
+                self.add(Path { state: if polling || listening { State::Aside } else { State::Ready }, ..path });
+            }
+            Event::Control(mask) => {
+                self.add(Path { pc: path.pc + 1, mask: path.mask & !mask, ..path });
+                self.control(Path { mask, ..path }, worker, common)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs an op that moves threads to other paths or makes them wait.
+    fn control(&mut self, path: Path, worker: &mut Worker<'_>, common: &mut Common) -> Result {
+        use crate::program::Action::*;
+        let (job, lane) = (worker.job, first_lane(path.mask));
+        let op = self.op(job, path);
+        match &op.action {
+            Branch(target) => self.jump(path, *target, worker),
+            Switch(targets) => {
+                let (index, chosen) = self.split_by(op, path, job);
+                match targets.get(index as usize) {
+                    Some(&target) => self.jump(chosen, target, worker),
+                    None => {
+                        return fail(
+                            FaultKind::IllegalInstruction,
+                            lane,
+                            format!("no branch target has the index {index}"),
+                        );
+                    }
+                }
+            }
+            Call(call) => self.call(call, op, path, worker, common)?,
+            Return => self.leave(path, job),
+            Exit => {
+                self.threads.live &= !path.mask;
+                self.finish_collectives(job, common);
+            }
+            Collective(_) => {
+                self.join_collective(op, path, job);
+                self.finish_collectives(job, common);
+            }
+            Barrier(_) => self.reach_barrier(op, path, job)?,
+            ClusterWait => self.add(Path { state: State::ClusterBarrier, ..path }),
+            Refused => {
+                let function = self.frames[path.frame as usize].code(job);
+                let name = function.needs.unsupported.as_ref().map_or("", |unsupported| &unsupported.name);
+                return fail(FaultKind::IllegalInstruction, lane, format!("the CPU device does not support `{name}`"));
+            }
+            _ => return fail(FaultKind::Trap, lane, "the kernel ran `trap`"),
+        }
+        Ok(())
+    }
+
+    fn jump(&mut self, path: Path, target: u32, worker: &mut Worker<'_>) {
+        worker.activity.fuel -= i64::from((path.pc + 1).saturating_sub(target));
+        self.add(Path { pc: target, ..path });
+    }
+
+    /// The first thread's `src[0]`, and the threads that agree with it. The others will run the op again.
+    pub fn split_by(&mut self, op: &Op, path: Path, job: &Job) -> (u64, Path) {
+        let values = self.frames[path.frame as usize].registers(job).widened(op.src[0]);
+        let value = values[first_lane(path.mask)];
+        let mask = path.mask & crate::registers::lanes_where(|lane| values[lane] == value);
+        self.add(Path { mask: path.mask & !mask, ..path });
+        (value, Path { mask, ..path })
+    }
+
+    pub fn fault(&self, Problem { kind, message, lane }: Problem, path: Path, job: &Job) -> Fault {
+        let place = self.frames[path.frame as usize].code(job).places[path.pc as usize];
+        let file = job.program().files.get(&place.source_file).filter(|_| place.source_line != 0);
+        Fault {
+            kind,
+            message,
+            kernel: job.kernel().name.clone(),
+            block: self.threads.block,
+            thread: self.threads.indices.map(|row| row.0[lane]),
+            line: place.line,
+            source: file.map(|file| format!("{file}:{}", place.source_line)),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Comparisons and selections.
+
+use std::cmp::Ordering;
+
+use super::{Instruction, Reject, Result, by_halves, scalar};
+use crate::program::Action;
+use crate::registers::Slot;
+use crate::simd::{Lanewise, lanewise};
+use crate::softfloat::Rounding;
+use crate::types::Type::{self, *};
+use crate::types::truth;
+
+// A comparison is the set of outcomes for which it holds.
+const LESS: u8 = 1;
+const EQUAL: u8 = 2;
+const GREATER: u8 = 4;
+const UNORDERED: u8 = 8;
+
+/// By that set, from 1 to 14.
+const NAMES: [&str; 14] = ["lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu", "geu"];
+
+fn outcome(ty: Type, flushes: bool, a: u64, b: u64) -> u8 {
+    let ordering = match ty.format() {
+        Some(format) if flushes => format.widen(format.flush(a)).partial_cmp(&format.widen(format.flush(b))),
+        Some(format) => format.widen(a).partial_cmp(&format.widen(b)),
+        None => Some(ty.value(a).cmp(&ty.value(b))),
+    };
+    match ordering {
+        Some(Ordering::Less) => LESS,
+        Some(Ordering::Equal) => EQUAL,
+        Some(Ordering::Greater) => GREATER,
+        None => UNORDERED,
+    }
+}
+
+/// Those that hold for greater values are served by swapping the operands.
+#[allow(clippy::neg_cmp_op_on_partial_ord, reason = "the negation is what makes a comparison hold for NaN")]
+fn vector_comparison(ty: Type, outcomes: u8) -> Option<Lanewise> {
+    macro_rules! ordered {
+        ($ty:ty $(, $name:literal => |$a:ident, $b:ident| $holds:expr)*) => {
+            match NAMES[usize::from(outcomes) - 1] {
+                "lt" => lanewise!(|a: $ty, b: $ty| a < b),
+                "le" => lanewise!(|a: $ty, b: $ty| a <= b),
+                $($name => lanewise!(|$a: $ty, $b: $ty| $holds),)*
+                _ => return None,
+            }
+        };
+    }
+    const UNEQUAL: u8 = LESS | GREATER;
+    Some(match (ty, outcomes) {
+        (F32, _) => {
+            ordered!(f32, "eq" => |a, b| a == b, "neu" => |a, b| a != b, "ltu" => |a, b| !(a >= b), "leu" => |a, b| !(a > b))
+        }
+        (F64, _) => {
+            ordered!(f64, "eq" => |a, b| a == b, "neu" => |a, b| a != b, "ltu" => |a, b| !(a >= b), "leu" => |a, b| !(a > b))
+        }
+        (B16 | U16 | S16, EQUAL) => lanewise!(|a: u16, b: u16| a == b),
+        (B16 | U16 | S16, UNEQUAL) => lanewise!(|a: u16, b: u16| a != b),
+        (B32 | U32 | S32, EQUAL) => lanewise!(|a: u32, b: u32| a == b),
+        (B32 | U32 | S32, UNEQUAL) => lanewise!(|a: u32, b: u32| a != b),
+        (B64 | U64 | S64, EQUAL) => lanewise!(|a: u64, b: u64| a == b),
+        (B64 | U64 | S64, UNEQUAL) => lanewise!(|a: u64, b: u64| a != b),
+        (S32, _) => ordered!(i32),
+        (U32, _) => ordered!(u32),
+        (S64, _) => ordered!(i64),
+        (U64, _) => ordered!(u64),
+        _ => return None,
+    })
+}
+
+impl Instruction<'_, '_> {
+    /// Takes the comparison, and gives a test of two values of `ty`.
+    pub(super) fn outcomes(&mut self) -> Result<u8> {
+        let name = match self.take_any(&["lo", "ls", "hi", "hs"]) {
+            Some("lo") => "lt",
+            Some("ls") => "le",
+            Some("hi") => "gt",
+            Some(_) => "ge",
+            None => self.mode(&NAMES)?,
+        };
+        Ok(NAMES.iter().position(|&known| known == name).map_or(0, |index| index as u8 + 1))
+    }
+
+    pub(super) fn compare(&mut self) -> Result {
+        let result = if self.opcode == "set" { self.ty()? } else { Pred };
+        let (ty, outcomes, flushes) = (self.ty()?, self.outcomes()?, self.take("ftz"));
+        if !ty.is_integer() && ty.format().is_none() {
+            return Err(Reject::Unsupported);
+        }
+        let combination = self.take_any(&["and", "or", "xor"]);
+        let types = &[ty, ty, Pred][..if combination.is_some() { 3 } else { 2 }];
+        let combine: fn(bool, bool) -> bool = match combination {
+            Some("and") => |a, b| a & b,
+            Some("xor") => |a, b| a ^ b,
+            _ => |a, b| a | b,
+        };
+        let test = move |a, b| outcome(ty, flushes, a, b) & outcomes != 0;
+        if result != Pred {
+            let yes = result.format().map_or(u64::MAX, |format| format.narrow(1.0, Rounding::Nearest));
+            return self.scalar(result, types, move |values @ [_, _, c, _]| {
+                by_halves(ty, values, &|[a, b, ..]| yes & truth(combine(test(a, b), c != 0)))
+            });
+        }
+        let (mut src, dst) = (self.sources(types)?, self.destinations(Pred, Pred)?);
+        let swaps = outcomes & (LESS | GREATER) == GREATER;
+        if combination.is_none()
+            && !flushes
+            && dst[1] == Slot::NONE
+            && let Some(code) = vector_comparison(ty, if swaps { outcomes ^ (LESS | GREATER) } else { outcomes })
+        {
+            src.swap(0, usize::from(swaps));
+            return self.emit(Action::Vector(code), &dst, &src);
+        }
+        let action = scalar(types, move |[a, b, c, _]| {
+            let second = if ty.is_pair() { test(a >> 16, b >> 16) } else { !test(a, b) };
+            [test(a, b), second].map(|holds| truth(combine(holds, c != 0)))
+        });
+        self.emit(action, &dst, &src)
+    }
+
+    pub(super) fn select(&mut self) -> Result {
+        let ty = self.ty()?;
+        if self.opcode == "slct" {
+            let (selector, flushes) = (self.ty()?, self.take("ftz"));
+            if ty == B128 || !matches!(selector, S32 | F32) {
+                return Err(Reject::Unsupported);
+            }
+            return self.scalar(ty, &[ty, ty, selector], move |[a, b, c, _]| {
+                if outcome(selector, flushes, c, 0) & (EQUAL | GREATER) != 0 { a } else { b }
+            });
+        }
+        let code = match ty.is_wide() {
+            true => lanewise!(|a: u64, b: u64, first: bool| if first { a } else { b }),
+            false => lanewise!(|a: u32, b: u32, first: bool| if first { a } else { b }),
+        };
+        self.vector(ty, &[ty, ty, Pred], code)
+    }
+}
+
+/// Whether a comparison holds for two integers.
+pub(super) fn holds(outcomes: u8, a: i64, b: i64) -> bool {
+    outcome(S64, false, a as u64, b as u64) & outcomes != 0
+}

@@ -1,0 +1,111 @@
+//! `cvt`.
+
+use super::float::Clamps;
+use super::operands::copy;
+use super::{Instruction, Reject, Result};
+use crate::parse::Operand;
+use crate::simd::{Lanewise, lanewise};
+use crate::softfloat::{self, Format, Rounding};
+use crate::types::Type::{self, *};
+use crate::types::{extend, saturate};
+
+/// The conversions in index arithmetic and most formulas, when they have no modifier but `.rn`.
+fn native(to: Type, from: Type) -> Option<Lanewise> {
+    Some(match (to, from) {
+        (U32 | S32, U32 | S32) | (U64 | S64, U64 | S64) => copy(to),
+        (U64 | S64, S32) => lanewise!(|a: i32| i64::from(a)),
+        (U64 | S64, U32) => lanewise!(|a: u32| u64::from(a)),
+        (U32 | S32, U64 | S64) => lanewise!(|a: u64| a as u32),
+        (U32 | S32, U16) | (U16, U32 | S32) => lanewise!(|a: u16| a),
+        (F32, S32) => lanewise!(|a: i32| a as f32),
+        (F32, U32) => lanewise!(|a: u32| a as f32),
+        (F64, S32) => lanewise!(|a: i32| f64::from(a)),
+        _ => return None,
+    })
+}
+
+/// The format of each element, their number, and the bits that each takes.
+fn elements(ty: Type) -> Option<(Format, u32, u32)> {
+    match ty {
+        E4m3x2 => Some((softfloat::E4M3, 2, 8)),
+        E5m2x2 => Some((softfloat::E5M2, 2, 8)),
+        Tf32 => Some((softfloat::TF32, 1, 32)),
+        _ if ty.is_pair() => Some((ty.format()?, 2, 16)),
+        _ => Some((ty.format()?, 1, ty.bits())),
+    }
+}
+
+impl Instruction<'_, '_> {
+    pub(super) fn convert(&mut self) -> Result {
+        if self.take("pack") {
+            return self.convert_and_pack();
+        }
+        let (to, from) = (self.ty()?, self.ty().map_err(|_| Reject::Unsupported)?);
+        let rounding =
+            if self.take("rna") { Rounding::Away } else { self.rounding(false).unwrap_or(Rounding::Nearest) };
+        let (integral, clamps) = (self.rounding(true), self.clamps());
+        if (rounding, integral, clamps) == (Rounding::Nearest, None, Clamps::default())
+            && self.has_width(0, to)
+            && self.has_width(1, from)
+            && let Some(code) = native(to, from)
+        {
+            return self.vector(to, &[from], code);
+        }
+        // `.ftz` acts on `f32` values only.
+        let input = Clamps { flushes: clamps.flushes && from == F32, ..clamps };
+        let output = Clamps { flushes: clamps.flushes && to == F32, ..clamps };
+        match (elements(to), elements(from)) {
+            (None, None) if to.is_integer() && from.is_integer() => {
+                self.scalar(
+                    to,
+                    &[from],
+                    move |[a, ..]| if clamps.saturates { to.saturate(from.value(a)) } else { to.extend(a) },
+                )
+            }
+            (Some((format, 1, _)), None) if from.is_integer() => {
+                self.scalar(to, &[from], move |[a, ..]| output.output(format, format.integer(from.value(a), rounding)))
+            }
+            (None, Some((format, 1, _))) if to.is_integer() => {
+                let rounding = integral.ok_or_else(|| self.lacks("one of .rni, .rzi, .rmi, .rpi"))?;
+                let nan = if from == F64 || to.is_wide() { to.extend(1 << (to.bits() - 1)) } else { 0 };
+                self.scalar(to, &[from], move |[a, ..]| match input.input(format, a) {
+                    value if value.is_nan() => nan,
+                    value => to.saturate(rounding.to_integer(value) as i128),
+                })
+            }
+            (Some((target, count, bits)), Some((format, given, given_bits))) if given <= count => {
+                let finite = self.take("satfinite");
+                let one = move |a: u64| {
+                    let value = input.input(format, a);
+                    let result = target.narrow(integral.map_or(value, |mode| mode.to_integer(value)), rounding);
+                    let result = output.output(target, if finite { target.finite(result) } else { result });
+                    if to == Tf32 { result << 13 } else { result }
+                };
+                match (count, given) {
+                    (1, _) => self.scalar(to, &[from], move |[a, ..]| one(a)),
+                    (_, 1) => self.scalar(to, &[from; 2], move |[high, low, ..]| one(high) << bits | one(low)),
+                    _ => self.scalar(to, &[from], move |[a, ..]| one(a >> given_bits) << bits | one(a)),
+                }
+            }
+            _ => Err(Reject::Unsupported),
+        }
+    }
+
+    /// Whether an operand's lanes are as wide as those of `ty`.
+    fn has_width(&mut self, index: usize, ty: Type) -> bool {
+        match self.operands.get(index) {
+            Some(&Operand::Name(name, _)) => self.register(name).is_none_or(|found| found.ty.is_wide() == ty.is_wide()),
+            _ => false,
+        }
+    }
+
+    fn convert_and_pack(&mut self) -> Result {
+        let name = self.mode(&["u2", "s2", "u4", "s4", "u8", "s8", "u16", "s16"])?;
+        let (signed, bits) = (name.starts_with('s'), name[1..].parse().unwrap_or(16));
+        self.mode(&["sat"])?;
+        self.mode(&["s32"])?;
+        let types = &[S32, S32, B32][..if self.take("b32") { 3 } else { 2 }];
+        let field = move |value: u64| extend(saturate(S32.value(value), bits, signed), bits, false);
+        self.scalar(B32, types, move |[a, b, c, _]| (c << bits | field(a)) << bits | field(b))
+    }
+}

@@ -1,0 +1,159 @@
+//! Floating-point arithmetic.
+
+use super::{Instruction, Reject, Result};
+use crate::simd::{Lanewise, lanewise};
+use crate::softfloat::{self, Format, Rounding};
+use crate::types::Type::{self, *};
+use crate::types::truth;
+
+/// The modifiers that act on an instruction's inputs and result.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Clamps {
+    pub flushes: bool,
+    pub saturates: bool,
+    pub relu: bool,
+}
+
+impl Clamps {
+    pub fn input(self, format: Format, bits: u64) -> f64 {
+        format.widen(if self.flushes { format.flush(bits) } else { bits })
+    }
+
+    pub fn output(self, format: Format, bits: u64) -> u64 {
+        let bits = if self.flushes { format.flush(bits) } else { bits };
+        if !self.saturates && !self.relu {
+            return bits;
+        }
+        match format.widen(bits) {
+            value if value.is_nan() && !self.saturates => bits,
+            value if value.is_nan() || value <= 0.0 => 0,
+            value if value > 1.0 && self.saturates => format.narrow(1.0, Rounding::Nearest),
+            _ => bits,
+        }
+    }
+}
+
+/// The lesser or greater of two values, where -0 is below +0 and a NaN loses to a number.
+pub(super) fn extreme(least: bool, a: f64, b: f64) -> f64 {
+    match (a.is_nan(), b.is_nan()) {
+        (true, _) => b,
+        (_, true) => a,
+        _ if a.total_cmp(&b).is_lt() == least => a,
+        _ => b,
+    }
+}
+
+/// Those that the host's own instructions compute, when rounding to nearest.
+fn native(opcode: &str, ty: Type) -> Option<Lanewise> {
+    macro_rules! arithmetic {
+        ($ty:ty) => {
+            match opcode {
+                "add" => lanewise!(|a: $ty, b: $ty| a + b),
+                "sub" => lanewise!(|a: $ty, b: $ty| a - b),
+                "mul" => lanewise!(|a: $ty, b: $ty| a * b),
+                "div" => lanewise!(|a: $ty, b: $ty| a / b),
+                "fma" | "mad" => lanewise!(|a: $ty, b: $ty, c: $ty| a.mul_add(b, c)),
+                "sqrt" => lanewise!(|a: $ty| a.sqrt()),
+                "rcp" => lanewise!(|a: $ty| 1.0 / a),
+                _ => return None,
+            }
+        };
+    }
+    Some(match (opcode, ty) {
+        ("neg", F32) => lanewise!(|a: f32| -a),
+        ("abs", F32) => lanewise!(|a: f32| a.abs()),
+        (_, F32) => arithmetic!(f32),
+        (_, F64) => arithmetic!(f64),
+        _ => return None,
+    })
+}
+
+impl Instruction<'_, '_> {
+    pub(super) fn clamps(&mut self) -> Clamps {
+        Clamps { flushes: self.take("ftz"), saturates: self.take("sat"), relu: self.take("relu") }
+    }
+
+    pub(super) fn float(&mut self, ty: Type) -> Result {
+        let format = ty.format().ok_or(Reject::Unsupported)?;
+        let (clamps, rounding) = (self.clamps(), self.rounding(false).unwrap_or(Rounding::Nearest));
+        let approximate = self.take_any(&["approx", "full"]);
+        let arity = match self.opcode {
+            "fma" | "mad" => 3,
+            "add" | "sub" | "mul" | "div" | "min" | "max" | "copysign" => 2,
+            _ => 1,
+        };
+        let rough_quotient = (self.opcode, approximate) == ("div", Some("approx"));
+        if clamps == Clamps::default()
+            && rounding == Rounding::Nearest
+            && !rough_quotient
+            && let Some(code) = native(self.opcode, ty)
+        {
+            return self.vector(ty, &[ty; 3][..arity], code);
+        }
+        let compute: fn(Format, [f64; 3], Rounding) -> u64 = match self.opcode {
+            "add" => |format, [a, b, _], rounding| format.fma(a, 1.0, b, rounding),
+            "sub" => |format, [a, b, _], rounding| format.fma(b, -1.0, a, rounding),
+            "mul" => |format, [a, b, _], rounding| format.multiply(a, b, rounding),
+            "fma" | "mad" => |format, [a, b, c], rounding| format.fma(a, b, c, rounding),
+            // It multiplies by a reciprocal that is flushed to zero.
+            "div" if rough_quotient => |format, [a, b, _], rounding| {
+                format.narrow(if b.abs() > 2f64.powi(126) { a * 0f64.copysign(b) } else { a / b }, rounding)
+            },
+            "div" => |format, [a, b, _], rounding| format.divide(a, b, rounding),
+            "rcp" | "rsqrt" if ty == F64 && clamps.flushes => return self.rough_double(),
+            "rcp" => |format, [a, ..], rounding| format.divide(1.0, a, rounding),
+            "sqrt" => |format, [a, ..], rounding| format.square_root(a, rounding),
+            "rsqrt" => |format, [a, ..], rounding| format.narrow(1.0 / a.sqrt(), rounding),
+            "sin" => |format, [a, ..], rounding| format.narrow(a.sin(), rounding),
+            "cos" => |format, [a, ..], rounding| format.narrow(a.cos(), rounding),
+            "lg2" => |format, [a, ..], rounding| format.narrow(a.log2(), rounding),
+            "ex2" => |format, [a, ..], rounding| format.narrow(a.exp2(), rounding),
+            "tanh" => |format, [a, ..], rounding| format.narrow(a.tanh(), rounding),
+            "neg" => |format, [a, ..], rounding| format.narrow(if a.is_nan() { a } else { -a }, rounding),
+            "abs" => |format, [a, ..], rounding| format.narrow(if a.is_nan() { a } else { a.abs() }, rounding),
+            "copysign" => return self.elementwise(ty, 2, move |[a, b, ..]| a & format.sign() | b & !format.sign()),
+            "testp" => return self.classify(ty, format),
+            _ => return self.min_max(ty, format, clamps),
+        };
+        self.elementwise(ty, arity, move |[a, b, c, _]| {
+            clamps.output(format, compute(format, [a, b, c].map(|bits| clamps.input(format, bits)), rounding))
+        })
+    }
+
+    /// The first step of a double's reciprocal or root, which reads and writes only the upper word.
+    fn rough_double(&mut self) -> Result {
+        let (root, format) = (self.opcode == "rsqrt", softfloat::F64);
+        self.scalar(F64, &[F64], move |[a, ..]| {
+            let a = format.widen(format.flush(a >> 32 << 32));
+            let result = 1.0 / if root { a.sqrt() } else { a };
+            (if result.is_nan() { format.nan() } else { format.flush(result.to_bits()) }) >> 32 << 32
+        })
+    }
+
+    fn min_max(&mut self, ty: Type, format: Format, clamps: Clamps) -> Result {
+        if self.operands.len() == 4 {
+            return Err(Reject::Unsupported);
+        }
+        let (least, keeps_nan, xor_sign) =
+            (self.opcode == "min", self.take("NaN"), self.take("xorsign") && self.take("abs"));
+        self.elementwise(ty, 2, move |[a, b, ..]| {
+            let dropped = if xor_sign { format.sign() } else { 0 };
+            let (x, y) = (clamps.input(format, a & !dropped), clamps.input(format, b & !dropped));
+            let result = if keeps_nan && (x.is_nan() || y.is_nan()) { f64::NAN } else { extreme(least, x, y) };
+            format.narrow(result, Rounding::Nearest) | if result.is_nan() { 0 } else { (a ^ b) & dropped }
+        })
+    }
+
+    fn classify(&mut self, ty: Type, format: Format) -> Result {
+        let test: fn(f64, bool) -> bool =
+            match self.mode(&["finite", "infinite", "number", "notanumber", "normal", "subnormal"])? {
+                "finite" => |value, _| value.is_finite(),
+                "infinite" => |value, _| value.is_infinite(),
+                "number" => |value, _| !value.is_nan(),
+                "notanumber" => |value, _| value.is_nan(),
+                "normal" => |value, subnormal| value.is_finite() && !subnormal,
+                _ => |_, subnormal| subnormal,
+            };
+        self.scalar(Pred, &[ty], move |[a, ..]| truth(test(format.widen(a), format.is_subnormal(a))))
+    }
+}

@@ -1,0 +1,307 @@
+//! Decoded code: what the parser produces and the executor runs.
+
+use std::collections::HashMap;
+
+use crate::Unsupported;
+use crate::registers::{Row, Slot};
+use crate::simd::Lanewise;
+use crate::types::{Space, Type};
+
+#[derive(Default)]
+pub(crate) struct Program {
+    /// Kernels and device functions.
+    pub functions: Vec<Function>,
+    pub variables: Vec<Variable>,
+    /// Immediate operands, each repeated over a register's lanes.
+    pub constants: Vec<Row>,
+    /// Source files by their number.
+    pub files: HashMap<u32, String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Function {
+    pub name: String,
+    pub definition: Definition,
+    pub is_kernel: bool,
+    pub address_taken: bool,
+    pub ops: Vec<Op>,
+    /// One for each op.
+    pub places: Vec<Place>,
+    /// The frame has this many one-row registers, then `wide_registers` of two rows.
+    pub narrow_registers: usize,
+    pub wide_registers: usize,
+    /// Local variables, parameters and call arguments.
+    pub frame_bytes: u32,
+    pub frame_alignment: u32,
+    pub parameters: Vec<Field>,
+    pub results: Vec<Field>,
+    pub needs: Needs,
+}
+
+impl Function {
+    pub fn rows(&self) -> usize {
+        self.narrow_registers + 2 * self.wide_registers
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Definition {
+    #[default]
+    Missing,
+    Code,
+    Alias(u32),
+    Builtin(Builtin),
+}
+
+/// A function that the driver supplies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Builtin {
+    Printf,
+    AssertFail,
+    Malloc,
+    Free,
+}
+
+/// What a function asks of each kernel that can reach it.
+#[derive(Default)]
+pub(crate) struct Needs {
+    /// Each callee, with the line of a call.
+    pub callees: Vec<(u32, u32)>,
+    pub calls_indirectly: bool,
+    pub shared_variables: Vec<u32>,
+    /// The sizes in bytes, as bits, of its accesses that may reach shared memory.
+    pub access_sizes: u32,
+    /// Whether it has volatile or atomic accesses.
+    pub communicates: bool,
+    pub unsupported: Option<Unsupported>,
+}
+
+/// A range of a frame.
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    pub offset: u32,
+    pub bytes: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    pub line: u32,
+    pub source_file: u32,
+    /// 0 if unknown.
+    pub source_line: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Global,
+    Constant,
+    Shared,
+    DynamicShared,
+    /// Defined in another module, or a texture: nothing that uses it can run.
+    Unavailable,
+}
+
+pub(crate) struct Variable {
+    pub name: String,
+    pub storage: Storage,
+    pub bytes: u64,
+    pub alignment: u64,
+    /// For global and constant variables, the offset in an instance's memory.
+    pub offset: u64,
+    /// Runs of initial bytes, each with its offset.
+    pub initial: Vec<(u64, Vec<u8>)>,
+    pub relocations: Vec<Relocation>,
+}
+
+/// Initial bytes that come from another variable's address.
+pub(crate) struct Relocation {
+    pub offset: u64,
+    pub bytes: u32,
+    pub variable: u32,
+    pub addend: u64,
+    pub shift: u32,
+}
+
+pub(crate) struct Op {
+    pub action: Action,
+    /// [`Slot::NONE`] if the op always runs.
+    pub guard: Slot,
+    pub guard_negated: bool,
+    pub dst: [Slot; 4],
+    pub src: [Slot; 5],
+}
+
+/// Memory actions have their address in `src[0]` and their values after it.
+#[repr(u8)]
+pub(crate) enum Action {
+    Vector(Lanewise),
+    Scalar(Box<Scalar>),
+    Special(Special),
+    /// The address of a variable, plus an offset.
+    Variable(u32, u64),
+    /// The local address of an offset in the frame.
+    FrameAddress(u64),
+    /// A kernel argument at a known offset.
+    Argument(u32, Type),
+    Load(Access),
+    Store(Access),
+    Atomic(Box<Atomic>),
+    /// Copies `src[2]` bytes from `src[1]`, and fills up to the access's size with zeros.
+    AsyncCopy(Access),
+    MemoryBarrier(Access, MemoryBarrier),
+    Fence,
+    /// The address `src[0]` in the block of rank `src[1]`.
+    MapShared(Space),
+    /// The rank of the block that owns a shared address.
+    RankOf,
+    IsConstant,
+    Stack(Stack),
+    Branch(u32),
+    Switch(Box<[u32]>),
+    Call(Box<Call>),
+    Return,
+    Exit,
+    Trap,
+    /// An unsupported instruction, which only an indirect call can reach.
+    Refused,
+    Sleep,
+    ActiveMask,
+    /// `src`: the value, the members, then the operands of a shuffle.
+    Collective(Collective),
+    /// `src`: the barrier, the thread count if any, and the predicate of a reduction.
+    Barrier(Barrier),
+    ClusterArrive,
+    ClusterWait,
+}
+
+/// A rarer instruction, computed lane by lane.
+pub(crate) struct Scalar {
+    /// Each source is extended by its type.
+    pub types: Vec<Type>,
+    pub formula: Box<dyn Fn([u64; 4]) -> [u64; 2] + Send + Sync>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    pub offset: u64,
+    pub space: Space,
+    /// The size of one element: 1, 2, 4 or 8.
+    pub size: u8,
+    pub count: u8,
+    pub signed: bool,
+    pub order: Order,
+}
+
+impl Access {
+    #[inline(always)]
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.size) * u64::from(self.count)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    Plain,
+    /// Volatile, relaxed or acquiring: other threads may use the location at the same time.
+    Strong,
+    /// Also publishes the thread's earlier accesses.
+    Release,
+}
+
+pub(crate) struct Atomic {
+    pub access: Access,
+    pub update: Update,
+}
+
+pub(crate) enum Update {
+    /// The new value from the old one and the operand.
+    Combine(Box<dyn Fn(u64, u64) -> u64 + Send + Sync>),
+    /// An `f32` sum, which flushes subnormals in global memory only.
+    AddSingle,
+    Exchange,
+    CompareExchange,
+}
+
+/// An operation on an `mbarrier` object. Its count, state or parity is `src[1]`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MemoryBarrier {
+    Init,
+    Invalidate,
+    Arrive { drop: bool },
+    Expect,
+    Complete,
+    Test { parity: bool },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Stack {
+    Save,
+    Restore,
+    Allocate { alignment: u32 },
+}
+
+pub(crate) struct Call {
+    /// `None`: the address is in `src[0]`.
+    pub callee: Option<u32>,
+    pub arguments: Vec<Field>,
+    pub results: Vec<Field>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Collective {
+    Sync,
+    Shuffle(Shuffle),
+    All,
+    Any,
+    Uniform,
+    Ballot,
+    MatchAny,
+    MatchAll,
+    Reduce(fn(u32, u32) -> u32),
+    Elect,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Shuffle {
+    Up,
+    Down,
+    Butterfly,
+    Index,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Barrier {
+    Sync,
+    Arrive,
+    Count,
+    All,
+    Any,
+}
+
+/// A special register. Those with an axis hold 0, 1 or 2.
+#[derive(Clone, Copy)]
+pub(crate) enum Special {
+    Thread(u8),
+    BlockSize(u8),
+    Block(u8),
+    GridSize(u8),
+    Cluster(u8),
+    ClusterCount(u8),
+    BlockInCluster(u8),
+    ClusterSize(u8),
+    Rank,
+    Ranks,
+    ExplicitCluster,
+    /// A function of the lane's number.
+    Lane(fn(u32) -> u32),
+    Warp,
+    Multiprocessor,
+    Multiprocessors,
+    /// Nanoseconds, shifted right.
+    Clock(u8),
+    /// The address of the grid's barrier, shifted right.
+    Workspace(u8),
+    DynamicShared,
+    TotalShared,
+    Fixed(u32),
+}

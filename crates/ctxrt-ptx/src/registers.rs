@@ -1,0 +1,160 @@
+//! A warp's registers: one row of 32 lanes for each, so that an instruction is a few vector operations.
+
+use bytemuck::{Pod, Zeroable};
+
+pub(crate) const LANES: usize = 32;
+
+/// A register of up to 32 bits, whose spare bits are arbitrary. A 64-bit register takes two rows.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(64))]
+pub(crate) struct Row(pub [u32; LANES]);
+
+// SAFETY: an array of integers whose size is a multiple of the alignment, so there is no padding.
+unsafe impl Zeroable for Row {}
+// SAFETY: as above.
+unsafe impl Pod for Row {}
+
+/// A register of the running function, or one of the module's constants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot(u32);
+
+impl Slot {
+    const CONSTANT: u32 = 1 << 31;
+    const WIDE: u32 = 1 << 30;
+    /// Reads as zero at either width, and discards what is written.
+    pub const NONE: Self = Self(Self::CONSTANT);
+
+    pub fn register(index: usize, wide: bool) -> Self {
+        Self(index as u32 | if wide { Self::WIDE } else { 0 })
+    }
+
+    pub fn constant(index: usize, wide: bool) -> Self {
+        Self(Self::register(index, wide).0 | Self::CONSTANT)
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 & (Self::WIDE - 1)) as usize
+    }
+
+    #[inline(always)]
+    pub fn is_wide(self) -> bool {
+        self.0 & Self::WIDE != 0
+    }
+
+    #[inline(always)]
+    pub fn is_constant(self) -> bool {
+        self.0 & Self::CONSTANT != 0
+    }
+}
+
+/// The set bits of a mask, lowest first.
+#[inline(always)]
+pub(crate) fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then_some(mask.trailing_zeros() as usize % LANES);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+#[inline(always)]
+pub(crate) fn lanes_where(holds: impl Fn(usize) -> bool) -> u32 {
+    (0..LANES).fold(0, |mask, lane| mask | u32::from(holds(lane)) << lane)
+}
+
+/// Copies the lanes in `mask`.
+#[inline(always)]
+pub(crate) fn blend<B: Copy>(target: &mut [B; LANES], values: &[B; LANES], mask: u32) {
+    if mask == u32::MAX {
+        *target = *values;
+        return;
+    }
+    for lane in 0..LANES {
+        let (new, old) = (values[lane], target[lane]);
+        target[lane] = if mask & 1 << lane != 0 { new } else { old };
+    }
+}
+
+pub(crate) struct Registers<'a> {
+    pub rows: &'a mut [Row],
+    pub constants: &'a [Row],
+}
+
+impl Registers<'_> {
+    /// `B` is `u32` or `u64`, as the slot's width.
+    #[inline(always)]
+    pub fn read<B: Pod>(&self, slot: Slot) -> &[B; LANES] {
+        let rows = if slot.is_constant() { self.constants } else { &*self.rows };
+        &bytemuck::cast_slice(&rows[slot.index()..slot.index() + size_of::<B>() / 4])[0]
+    }
+
+    /// The lanes of a register; `None` for [`Slot::NONE`].
+    #[inline(always)]
+    pub fn target<B: Pod>(&mut self, slot: Slot) -> Option<&mut [B; LANES]> {
+        if slot.is_constant() {
+            return None;
+        }
+        bytemuck::cast_slice_mut(&mut self.rows[slot.index()..slot.index() + size_of::<B>() / 4]).first_mut()
+    }
+
+    #[inline(always)]
+    pub fn write<B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
+        if let Some(target) = self.target::<B>(slot) {
+            blend(target, values, mask);
+        }
+    }
+
+    /// Writes to a slot of either width.
+    pub fn narrow(&mut self, slot: Slot, values: &[u64; LANES], mask: u32) {
+        if slot.is_wide() {
+            self.write(slot, values, mask);
+        } else if slot != Slot::NONE {
+            self.write(slot, &values.map(|value| value as u32), mask);
+        }
+    }
+
+    /// Every lane of a slot of either width.
+    #[inline(always)]
+    pub fn widened(&self, slot: Slot) -> [u64; LANES] {
+        if slot.is_wide() {
+            return *self.read(slot);
+        }
+        let (narrow, mut wide) = (self.read::<u32>(slot), [0; LANES]);
+        for lane in 0..LANES {
+            wide[lane] = narrow[lane].into();
+        }
+        wide
+    }
+
+    #[inline(always)]
+    pub fn splat(&mut self, slot: Slot, value: u64, mask: u32) {
+        if slot.is_wide() {
+            self.write(slot, &[value; LANES], mask)
+        } else {
+            self.write(slot, &[value as u32; LANES], mask)
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, slot: Slot, lane: usize) -> u64 {
+        if slot.is_wide() { self.read::<u64>(slot)[lane] } else { self.read::<u32>(slot)[lane].into() }
+    }
+
+    #[inline]
+    pub fn set(&mut self, slot: Slot, lane: usize, value: u64) {
+        if slot.is_wide() {
+            if let Some(target) = self.target(slot) {
+                target[lane] = value;
+            }
+        } else if let Some(target) = self.target(slot) {
+            target[lane] = value as u32;
+        }
+    }
+
+    /// The lanes in which a predicate holds.
+    #[inline(always)]
+    pub fn holds(&self, slot: Slot) -> u32 {
+        crate::simd::sign_bits(self.read(slot))
+    }
+}

@@ -1,0 +1,148 @@
+//! Loops over a warp's lanes, compiled for several instruction sets and chosen at run time.
+
+use bytemuck::Pod;
+
+use crate::program::Op;
+use crate::registers::{LANES, Registers};
+
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(crate) enum Level {
+    Baseline,
+    Avx2,
+    Avx512,
+}
+
+/// The best level that the processor has. `CTXRT_PTX_SIMD` (`avx2` or `baseline`) can only lower it.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn level() -> Level {
+    use std::arch::is_x86_feature_detected as has;
+    static LEVEL: std::sync::LazyLock<Level> = std::sync::LazyLock::new(|| {
+        let cap = std::env::var("CTXRT_PTX_SIMD").unwrap_or_default();
+        if cap == "baseline" || !(has!("avx2") && has!("fma") && has!("bmi1")) {
+            Level::Baseline
+        } else if cap == "avx2" || !(has!("avx512f") && has!("avx512vl") && has!("avx512bw") && has!("avx512dq")) {
+            Level::Avx2
+        } else {
+            Level::Avx512
+        }
+    });
+    *LEVEL
+}
+
+/// Compiles a function for each level, and evaluates to an `unsafe fn` pointer that is safe to call on this processor.
+macro_rules! best_version {
+    (fn($($name:ident: $ty:ty),*) -> $result:ty $body:block) => {{
+        #[inline(always)]
+        fn baseline($($name: $ty),*) -> $result $body
+
+        #[cfg(target_arch = "x86_64")]
+        let best: unsafe fn($($ty),*) -> $result = {
+            #[target_feature(enable = "avx2,fma,bmi1")]
+            fn avx2($($name: $ty),*) -> $result {
+                baseline($($name),*)
+            }
+            #[target_feature(enable = "avx2,fma,bmi1,avx512f,avx512vl,avx512bw,avx512dq")]
+            fn avx512($($name: $ty),*) -> $result {
+                baseline($($name),*)
+            }
+            match $crate::simd::level() {
+                $crate::simd::Level::Baseline => baseline,
+                $crate::simd::Level::Avx2 => avx2,
+                $crate::simd::Level::Avx512 => avx512,
+            }
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let best: unsafe fn($($ty),*) -> $result = baseline;
+        best
+    }};
+}
+pub(crate) use best_version;
+
+/// An instruction that computes each lane of `dst[0]` from that lane of its sources. Made only by [`lanewise`].
+#[derive(Clone, Copy)]
+pub(crate) struct Lanewise(pub unsafe fn(&mut Registers<'_>, &Op, u32));
+
+impl Lanewise {
+    #[inline(always)]
+    pub fn run(self, registers: &mut Registers<'_>, op: &Op, mask: u32) {
+        // SAFETY: `best_version` chose the function for this processor.
+        unsafe { (self.0)(registers, op, mask) }
+    }
+}
+
+/// Makes a [`Lanewise`] from the formula for one lane. The formula also runs on inactive lanes, so it must not panic.
+macro_rules! lanewise {
+    (|$($name:ident: $ty:ty),*| $formula:expr) => {
+        $crate::simd::Lanewise($crate::simd::best_version!(
+            fn(registers: &mut $crate::registers::Registers<'_>, op: &$crate::program::Op, mask: u32) -> () {
+                use $crate::simd::Lane;
+                let [$($name,)* ..] = op.src;
+                $(let $name = registers.read::<<$ty as Lane>::Bits>($name);)*
+                let mut results = [Default::default(); $crate::registers::LANES];
+                for lane in 0..$crate::registers::LANES {
+                    $(let $name = <$ty as Lane>::from_lane($name[lane]);)*
+                    results[lane] = Lane::into_lane($formula);
+                }
+                registers.write(op.dst[0], &results, mask);
+            }
+        ))
+    };
+}
+pub(crate) use lanewise;
+
+/// A value as a formula sees it.
+pub(crate) trait Lane {
+    type Bits: Pod + Default;
+    fn from_lane(bits: Self::Bits) -> Self;
+    fn into_lane(self) -> Self::Bits;
+}
+
+macro_rules! lane {
+    ($($ty:ty: $bits:ty, |$value:ident| $from:expr, $into:expr;)*) => {$(
+        impl Lane for $ty {
+            type Bits = $bits;
+            #[inline(always)]
+            fn from_lane($value: $bits) -> Self {
+                $from
+            }
+            #[inline(always)]
+            fn into_lane(self) -> $bits {
+                let $value = self;
+                $into
+            }
+        }
+    )*};
+}
+
+lane! {
+    bool: u32, |v| (v as i32) < 0, u32::from(v).wrapping_neg();
+    u16: u32, |v| v as u16, v.into();
+    u32: u32, |v| v, v;
+    i32: u32, |v| v as i32, v as u32;
+    u64: u64, |v| v, v;
+    i64: u64, |v| v as i64, v as u64;
+    f32: u32, |v| f32::from_bits(v), if v.is_nan() { 0x7fff_ffff } else { v.to_bits() };
+    f64: u64, |v| f64::from_bits(v), v.to_bits();
+}
+
+/// The top bit of each lane.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn sign_bits(row: &[u32; LANES]) -> u32 {
+    use std::arch::x86_64::{__m128i, _mm_movemask_epi8, _mm_packs_epi16, _mm_packs_epi32};
+    let [a, b, c, d, e, f, g, h]: [__m128i; 8] = bytemuck::cast(*row);
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe {
+        let low = _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)));
+        let high = _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(e, f), _mm_packs_epi32(g, h)));
+        (low | high << 16) as u32
+    }
+}
+
+/// The top bit of each lane.
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+pub(crate) fn sign_bits(row: &[u32; LANES]) -> u32 {
+    (0..LANES).fold(0, |bits, lane| bits | (row[lane] >> 31) << lane)
+}
