@@ -40,6 +40,9 @@ pub unsafe trait Host: Send + Sync {
         Ok(())
     }
 
+    /// Under race checking, hears of each atomic or volatile access in these allocations, in place of `accessed`.
+    fn signalled(&self, _address: u64) {}
+
     /// Takes the output of one `printf`.
     fn print(&self, text: &[u8]);
 

@@ -194,6 +194,7 @@ impl Core<'_> {
                 address: start + u64::from(from),
                 bytes: (to - from).into(),
                 writes,
+                order: Order::Plain,
             };
             self.watch_global(request, span).is_ok()
         };

@@ -31,6 +31,7 @@ pub(super) struct Request {
     pub address: u64,
     pub bytes: u64,
     pub writes: bool,
+    pub order: Order,
 }
 
 impl Request {
@@ -60,7 +61,7 @@ macro_rules! with_atomic {
 impl Core<'_> {
     pub fn request(&self, op: &Op, access: &Access, lane: usize, writes: bool) -> Request {
         let address = self.registers.get(op.src[0], lane).wrapping_add(access.offset);
-        Request { lane, space: access.space, address, bytes: access.bytes(), writes }
+        Request { lane, space: access.space, address, bytes: access.bytes(), writes, order: access.order }
     }
 
     /// Checks an access, whose size is a power of two, for all but races in shared memory.
@@ -72,7 +73,7 @@ impl Core<'_> {
             }
             _ => {}
         }
-        let Request { lane, space, address, bytes, writes } = request;
+        let Request { lane, space, address, bytes, writes, .. } = request;
         let within = |offset: u32, limit: u32| u64::from(offset) + bytes <= limit.into();
         let (low, mut span) = (address as u32, None);
         let cell = match space {
@@ -154,6 +155,10 @@ impl Core<'_> {
         {
             return self.refuse(request, Some(FaultKind::Race), "an argument that was declared as a read is written:");
         }
+        if span.hosted && request.order != Order::Plain {
+            self.job.host.signalled(address);
+            return Ok(());
+        }
         match span.hosted.then(|| self.job.host.accessed(address, bytes, writes)) {
             Some(Err(message)) => fail(FaultKind::Race, lane, message),
             _ => Ok(()),
@@ -218,7 +223,14 @@ impl Core<'_> {
 
     /// Reads one value at a generic address.
     pub fn fetch(&mut self, lane: usize, address: u64, size: u8) -> Result<u64> {
-        let cell = self.locate(Request { lane, space: Space::Generic, address, bytes: size.into(), writes: false })?;
+        let cell = self.locate(Request {
+            lane,
+            space: Space::Generic,
+            address,
+            bytes: size.into(),
+            writes: false,
+            order: Order::Plain,
+        })?;
         Ok(self.read(cell, lane, size, 0))
     }
 
@@ -285,6 +297,7 @@ impl Core<'_> {
                     address: address.wrapping_add(start),
                     bytes: step,
                     writes: false,
+                    order: Order::Plain,
                 };
                 let cell = self.locate(source)?;
                 (0..step as usize)
