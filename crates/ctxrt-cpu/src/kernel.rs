@@ -10,6 +10,7 @@ use ctxrt_ptx::{Grid, Host, Kernel, Progress, Region};
 
 use crate::memory::Origin;
 use crate::module::{LoadedKernel, setup_error};
+use crate::races::{self, Access};
 use crate::stream::Stream;
 use crate::tenant::Tenant;
 
@@ -128,6 +129,15 @@ unsafe impl Host for Tenant {
             Some((span, _)) if span.address == region.address => span.to_string(),
             _ => format!("the memory at {:#x}", region.address),
         }
+    }
+
+    fn accessed(&self, address: u64, bytes: u64, write: bool) -> std::result::Result<(), String> {
+        let access = if write { Access::Write } else { Access::Read };
+        races::touch_by_kernel(&self.machine.memory, address, bytes, access)
+    }
+
+    fn signalled(&self, address: u64) {
+        races::signal_by_kernel(&self.machine.memory, address);
     }
 
     fn print(&self, text: &[u8]) {

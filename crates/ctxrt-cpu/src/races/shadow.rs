@@ -220,19 +220,19 @@ pub(crate) fn touch_by_transfer(block: &Arc<Block>, address: u64, bytes: u64, ac
     })
 }
 
-/// An `access` of `None` is atomic or volatile: it conflicts with nothing, and may be a signal.
-#[allow(dead_code)]
-pub(crate) fn touch_by_kernel(memory: &Memory, address: u64, bytes: u64, access: Option<Access>) -> Verdict {
-    with_watch(|watch| {
-        if let Some(access) = access {
-            return watch.touch(address, bytes, access, |address| memory.find(address));
-        }
-        if !watch.signalled.iter().any(|block| block.span.holds(address))
+pub(crate) fn touch_by_kernel(memory: &Memory, address: u64, bytes: u64, access: Access) -> Verdict {
+    with_watch(|watch| watch.touch(address, bytes, access, |address| memory.find(address)))
+}
+
+/// An atomic or volatile access conflicts with nothing, and may be a signal.
+pub(crate) fn signal_by_kernel(memory: &Memory, address: u64) {
+    WATCH.with_borrow_mut(|watch| {
+        if let Some(watch) = watch
+            && !watch.signalled.iter().any(|block| block.span.holds(address))
             && let Some(block) = memory.find(address)
         {
             watch.operation.signal(block.span, true);
             watch.signalled.push(block);
         }
-        Ok(())
-    })
+    });
 }

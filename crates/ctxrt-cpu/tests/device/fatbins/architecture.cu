@@ -1,0 +1,1 @@
+extern "C" __global__ void architecture(int *to) { *to = __CUDA_ARCH__; }

@@ -1,0 +1,9 @@
+//! The CPU device through the back-end contract, with no core above it to order or check anything.
+
+mod faults;
+mod memory;
+mod modules;
+mod races;
+mod rig;
+mod scheduling;
+mod streams;
