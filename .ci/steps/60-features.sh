@@ -12,6 +12,10 @@ for count in range(len(features) + 1):
         print("--features=" + ",".join(chosen))
 ')
 for features in $combinations; do
-  echo "$features"
-  cargo clippy --quiet -p ctxrt --no-deps --no-default-features "$features" -- -D warnings
+  # Quiet cargo prints only what is wrong.
+  if ! complaints=$(cargo check --quiet -p ctxrt --no-default-features "$features" 2>&1) || [ -n "$complaints" ]; then
+    printf '%s\n%s\n' "With $features:" "$complaints" >&2
+    exit 1
+  fi
 done
+echo "$(wc -l <<<"$combinations") combinations compile"

@@ -13,6 +13,7 @@ pages! {
     contexts: "docs/contexts.md",
     memory: "docs/memory.md",
     kernels: "docs/kernels.md",
+    cuda_source: "docs/cuda-source.md",
     callbacks: "docs/callbacks.md",
     errors: "docs/errors.md",
     interop: "docs/interop.md",

@@ -85,7 +85,10 @@ impl Report {
 }
 
 fn explain(label: &str, error: &ctxrt::Error) -> Outcome {
-    line(label, cause(error))?;
+    let cause = cause(error);
+    // The heading says what was being done, and the lines above what was tried.
+    let cause = cause.strip_prefix(&format!("{} failed: ", error.operation())).unwrap_or(&cause);
+    line(label, cause.split_once("; tried ").map_or(cause, |(cause, _)| cause))?;
     // The usual advice for a broken driver is to run this command.
     let is_circular = |remedy: &&str| remedy.contains("ctxrt doctor");
     line("to fix", error.remedy().filter(|remedy| !is_circular(remedy)).unwrap_or("correct the above, or reinstall it"))

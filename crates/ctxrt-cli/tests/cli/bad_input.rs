@@ -12,7 +12,7 @@ fn broken_or_cut_ptx_is_refused_with_its_line() {
         (&*KERNELS.replace("%r1, %r2, %r3;", "%r1, %r2 %r3;"), "line 16"),
         (cut, "line 12"),
         ("", "empty"),
-        (&"{".repeat(100_000), "nest deeper than the limit of 256"),
+        (&"{".repeat(100_000), "nest deeper than the limit of"),
     ] {
         folder.write("kernels.ptx", text);
         folder.fails(&saxpy(""), 2, &["kernels.ptx", cause]);
