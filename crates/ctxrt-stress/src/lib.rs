@@ -1,0 +1,8 @@
+//! What ctxrt's stress tests and its soak share: a random workload that is checked against a sequential reference.
+
+mod forbidden;
+mod mix;
+mod model;
+
+pub use mix::{MIX_PTX, Mix};
+pub use model::{Model, Plan, Tally};

@@ -1,0 +1,95 @@
+//! The model test. `CTXRT_STRESS_SEEDS=FIRST..END` runs other seeds, or more.
+
+use std::ops::Range;
+
+use ctxrt::{CpuOptions, Device, Isolation};
+use ctxrt_stress::{MIX_PTX, Model, Plan};
+
+const OPERATIONS: u64 = 3000;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("CTXRT_STRESS_SEEDS") else { return 0..2 };
+    let range = text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
+    range.filter(|range| !range.is_empty()).expect("CTXRT_STRESS_SEEDS is a range such as 0..100")
+}
+
+/// The strengths that the device has, but for `Process`.
+fn strengths(device: &Device) -> Vec<Isolation> {
+    let mut strengths = vec![Isolation::Shared, Isolation::Shared, Isolation::Native];
+    let units = device.properties().partition_granularity;
+    strengths.extend((units > 0).then_some(Isolation::Partition { units }));
+    strengths
+}
+
+fn run(device: &Device, residents: &[Isolation], image: &[u8]) {
+    let mut undone = None::<Vec<_>>;
+    for seed in seeds() {
+        let plan = Plan {
+            seed,
+            threads: 4,
+            operations: OPERATIONS,
+            visits: OPERATIONS / 150,
+            residents: residents.to_vec(),
+            rare_visits: [7, 5].into_iter().zip(residents[2..].iter().copied()).collect(),
+            check_everything: seed % 4 == 1,
+            max_len: 100_000,
+            image: image.to_vec(),
+            worker: Some(env!("CARGO_BIN_EXE_soak").into()),
+        };
+        let tally = Model::new(device, plan).and_then(|model| model.run(|_| {})).expect("the run ends well");
+        undone.get_or_insert_with(|| tally.by_name.keys().copied().collect()).retain(|name| tally.by_name[name] == 0);
+    }
+    assert_eq!(undone, Some(Vec::new()), "every kind of operation ran");
+}
+
+/// The CPU device, unless `CTXRT_DEVICE` or a driver gives another.
+#[test]
+fn the_best_device_follows_the_reference() {
+    let device = Device::best().unwrap();
+    run(&device, &strengths(&device), MIX_PTX);
+}
+
+/// Here a missing wait is a fault even when the timing hides it.
+#[test]
+fn a_cpu_device_that_checks_races_finds_none() {
+    let device = Device::new_cpu(CpuOptions::new().check_races(true)).unwrap();
+    run(&device, &strengths(&device), MIX_PTX);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn worker_processes_follow_the_reference() {
+    let device = Device::new_cpu(CpuOptions::new()).unwrap();
+    run(&device, &[Isolation::Shared, Isolation::Shared, Isolation::Process], MIX_PTX);
+}
+
+#[test]
+fn the_cuda_stand_in_follows_the_reference() {
+    ctxrt_cuda_standin::in_child(|driver| {
+        let device = Device::best().unwrap();
+        run(&device, &strengths(&device), MIX_PTX);
+        assert_eq!(driver.misuse(), Vec::<String>::new());
+    });
+}
+
+#[test]
+fn the_ascend_stand_in_follows_the_reference() {
+    crate::on_ascend(|driver| {
+        let device = Device::best().unwrap();
+        run(&device, &strengths(&device), &ctxrt_ascend_standin::wrap_ptx(MIX_PTX));
+        assert_eq!(driver.misuse(), Vec::<String>::new());
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_small_soak_stays_flat() {
+    let output = std::process::Command::new(env!("CARGO_BIN_EXE_soak"))
+        .args(["--threads", "4", "--operations", "20000", "--contexts", "200"])
+        .env("CTXRT_CUDA_LIBRARY", ctxrt_cuda_standin::library_path())
+        .env("CTXRT_DEVICE", "cuda:0")
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && text.contains("every result right"), "{text}");
+}
