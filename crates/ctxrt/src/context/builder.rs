@@ -88,9 +88,12 @@ impl ContextBuilder {
         self
     }
 
-    /// The most idle bytes that it keeps for reuse, of each kind of memory; an eighth of the device by default.
+    /// The most idle bytes that it keeps for reuse, of each kind of memory.
+    ///
+    /// By default it keeps an eighth of the device at most, and only so much that it holds 1.25 times its peak in use.
+    /// This replaces both bounds, which saves driver calls in a loop whose phases need buffers of different sizes.
     pub fn cache_limit(mut self, bytes: usize) -> Self {
-        self.limits.cache = bytes;
+        (self.limits.cache, self.limits.follows_peak) = (bytes, false);
         self
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::heap::{Heap, SEGMENT_STEP, Surplus};
+use super::heap::{Heap, Surplus, segment_size};
 use super::heap_ranges::{Block, Free, IDLE};
 use crate::error::{closed, fail};
 use crate::native::Segment;
@@ -16,11 +16,18 @@ use crate::{Context, DeviceProperties, ErrorKind, MemoryKind, background, hal};
 /// How long a failed allocation waits for work that holds freed memory. That work may never end.
 const RECLAIM_PATIENCE: Duration = Duration::from_secs(2);
 
+/// A heap counts its peak as at least this, since saving less is not worth a driver call.
+const LEAST_DEVICE_PEAK: usize = 16 << 20;
+/// The driver is slow to make pinned and managed memory, and waits for all kernels to free it.
+const LEAST_HOST_PEAK: usize = 128 << 20;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub memory: usize,
     pub pinned: usize,
     pub cache: usize,
+    /// Whether the cache is also bounded by the peak in use.
+    pub follows_peak: bool,
 }
 
 /// A context's memory, in bytes.
@@ -33,7 +40,7 @@ pub struct MemoryUsage {
     pub peak: usize,
     /// Live pinned buffers.
     pub pinned: usize,
-    /// Idle device and managed memory that is kept for reuse.
+    /// Device and managed memory that it holds beyond its buffers: kept for reuse, or left over beside a buffer.
     pub cached: usize,
 }
 
@@ -49,7 +56,6 @@ struct Shared {
     in_limbo: AtomicUsize,
 }
 
-#[derive(Default)]
 struct State {
     usage: MemoryUsage,
     device: Heap,
@@ -60,7 +66,7 @@ struct State {
 impl Limits {
     pub fn for_device(properties: &DeviceProperties) -> Self {
         let cache = if properties.total_memory == 0 { 4 << 30 } else { properties.total_memory / 8 };
-        Self { memory: usize::MAX, pinned: usize::try_from(8u64 << 30).unwrap_or(usize::MAX), cache }
+        Self { memory: usize::MAX, pinned: usize::try_from(8u64 << 30).unwrap_or(usize::MAX), cache, follows_peak: true }
     }
 }
 
@@ -87,11 +93,18 @@ impl State {
 
 impl Arena {
     pub fn new(limits: Limits, capabilities: hal::Capabilities, fault: Arc<hal::FaultLatch>) -> Self {
+        let heap = |least_peak| Heap::new(least_peak, limits.cache);
+        let state = State {
+            usage: MemoryUsage::default(),
+            device: heap(LEAST_DEVICE_PEAK),
+            pinned: heap(LEAST_HOST_PEAK),
+            managed: heap(LEAST_HOST_PEAK),
+        };
         Self(Arc::new(Shared {
             limits,
             capabilities,
             fault,
-            state: Mutex::new(Some(State::default())),
+            state: Mutex::new(Some(state)),
             in_limbo: 0.into(),
         }))
     }
@@ -131,7 +144,7 @@ impl Arena {
                 state.note_peak();
                 return Ok(free);
             }
-            heap.shrink(heap.idle_allowance(size))
+            if self.0.limits.follows_peak { heap.make_room_for(size) } else { Vec::new() }
         };
         self.0.release(surplus);
         let grown = self.grow(context, kind, size, user);
@@ -191,7 +204,7 @@ impl Arena {
 
     fn grow(&self, context: &Context, kind: MemoryKind, size: usize, user: u64) -> hal::Result<Free> {
         let native = context.native()?;
-        let segment_size = if self.0.capabilities.suballocation { size.next_multiple_of(SEGMENT_STEP) } else { size };
+        let segment_size = if self.0.capabilities.suballocation { segment_size(size) } else { size };
         let attempt = || match native.segment(kind, segment_size) {
             Ok(segment) => self.0.with_state(|state| (state.heap(kind).grow(segment, size), None)).ok_or_else(closed),
             Err(error) => self.0.with_state(|state| state.heap(kind).take(user, size)).flatten().ok_or(error),

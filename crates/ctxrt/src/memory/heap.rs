@@ -1,31 +1,57 @@
 //! One context's cache of one kind of memory: which block to hand out, and which segments to keep.
+//!
+//! Small blocks share segments. A large block has one to itself, so nothing else can keep that from going back to the
+//! driver. What the heap holds beyond its peak in use is then idle segments, which it gives up as it grows, and the
+//! slack behind large blocks, which it rations.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::heap_ranges::{Block, Free, IDLE, Ranges, tag};
 use crate::native::Segment;
 use crate::queue::Point;
 
-/// Segments are multiples of this, the GPU's page size.
-pub const SEGMENT_STEP: usize = 2 << 20;
-const MAX_RECENT: usize = 8;
+/// The GPU's page size.
+const PAGE: usize = 2 << 20;
+/// Small blocks of one size leave at most an eighth of a page over.
+const MAX_SMALL: usize = PAGE / 8;
+const MAX_RECENT_SIZES: usize = 128;
 
 /// A segment to give back once its last use has ended.
 pub type Surplus = (Arc<Segment>, Option<Point>);
 
 #[derive(Default)]
 pub struct Heap {
-    segments: HashMap<u64, Arc<Segment>>,
-    /// The last blocks freed, kept out of `ranges`: loops ask for the same sizes again.
-    recent: Vec<Free>,
+    segments: FxHashMap<u64, Arc<Segment>>,
+    /// The last blocks freed, by tag and size, and kept out of `ranges`: loops ask for the same sizes again.
+    recent: FxHashMap<(u64, usize), SmallVec<[Free; 1]>>,
     ranges: Ranges,
     reserved: usize,
     handed_out: usize,
     peak: usize,
+    /// The bytes behind the large blocks that are handed out.
+    slack: usize,
+    max_slack: usize,
+}
+
+/// What to ask the driver for, to hold a block of `bytes`. Rounding up lets it serve similar sizes later.
+pub fn segment_size(bytes: usize) -> usize {
+    if bytes <= MAX_SMALL { PAGE } else { bytes.next_multiple_of((bytes / 32).next_power_of_two().min(PAGE)) }
+}
+
+#[inline]
+fn slack_behind(block: &Block) -> usize {
+    if block.bytes <= MAX_SMALL { 0 } else { block.segment.bytes - block.bytes }
 }
 
 impl Heap {
+    /// A heap that acts as if `peak` bytes had been in use, and whose idle bytes are limited to `cache_limit`.
+    pub fn new(peak: usize, cache_limit: usize) -> Self {
+        Self { peak, max_slack: cache_limit, ..Self::default() }
+    }
+
     #[inline]
     pub fn idle_bytes(&self) -> usize {
         self.reserved - self.handed_out
@@ -34,13 +60,13 @@ impl Heap {
     /// A cached block of exactly `bytes` that the queue `user` can use at once.
     #[inline]
     pub fn take(&mut self, user: u64, bytes: usize) -> Option<Free> {
-        let usable = |last: &Option<Point>| tag(last) == user || last.as_ref().is_none_or(Point::has_ended);
-        let free = match self.recent.iter().rposition(|(block, last)| block.bytes == bytes && usable(last)) {
-            Some(index) => self.recent.remove(index),
-            None => self.take_from_ranges(user, bytes)?,
+        let allowed = self.slack_allowed(bytes);
+        let mut recent = |tag| {
+            let blocks = self.recent.get_mut(&(tag, bytes))?;
+            if slack_behind(&blocks.last()?.0) <= allowed { blocks.pop() } else { None }
         };
-        self.note_handed_out(bytes);
-        Some(free)
+        let free = recent(user).or_else(|| recent(IDLE)).or_else(|| self.search(user, bytes))?;
+        Some(self.hand_out(free))
     }
 
     /// Adds a new segment and hands out its first `bytes`.
@@ -48,31 +74,29 @@ impl Heap {
         let allocation = segment.allocation;
         self.segments.insert(allocation.address, Arc::new(segment));
         self.reserved += allocation.bytes;
-        self.note_handed_out(bytes);
-        self.ranges.cut((Block::whole(allocation), None), bytes).0
+        let free = self.cut((Block::whole(allocation), None), bytes);
+        self.hand_out(free).0
     }
 
     #[inline]
     pub fn give_back(&mut self, free: Free) {
-        self.handed_out -= free.0.bytes;
-        if self.recent.len() == MAX_RECENT {
-            self.ranges.insert(self.recent.remove(0));
+        self.take_back(&free.0);
+        if self.recent.len() > MAX_RECENT_SIZES {
+            self.flush_recent();
         }
-        self.recent.push(free);
+        self.recent.entry((tag(&free.1), free.0.bytes)).or_default().push(free);
     }
 
     /// Takes a block that is a whole segment out of the heap, instead of caching it.
     pub fn detach(&mut self, block: &Block) -> Option<Arc<Segment>> {
-        self.handed_out -= block.bytes;
+        self.take_back(block);
         self.remove_segment(block)
     }
 
-    /// The idle bytes that may stay when the heap grows for `bytes`, for it to hold at most 1.125 times its peak.
-    /// The margin up to 1.25 is for segments that are partly in use.
-    pub fn idle_allowance(&self, bytes: usize) -> usize {
-        let wanted = self.handed_out.saturating_add(bytes);
-        let peak = self.peak.max(wanted);
-        (peak - wanted).saturating_add(peak / 8)
+    /// Takes out free segments until the heap, with a new segment for `bytes`, holds at most 1.2 times its peak.
+    pub fn make_room_for(&mut self, bytes: usize) -> Vec<Surplus> {
+        let peak = self.peak.max(self.handed_out.saturating_add(bytes));
+        self.shrink((peak.saturating_add(peak / 5) - self.handed_out).saturating_sub(segment_size(bytes)))
     }
 
     /// Takes out free segments until at most `idle_bytes` are idle, or none is left.
@@ -102,18 +126,44 @@ impl Heap {
         self.segments.into_values()
     }
 
-    fn take_from_ranges(&mut self, user: u64, bytes: usize) -> Option<Free> {
-        // A small block would keep a large segment from ever going back to the driver.
-        let suits = |block: &Block| !block.is_whole() || block.bytes <= SEGMENT_STEP.max(bytes.saturating_mul(4));
+    /// A close fit is always allowed, and loose ones until their slack is an eighth of the peak.
+    #[inline]
+    fn slack_allowed(&self, bytes: usize) -> usize {
+        (bytes / 8).max((self.peak / 8).min(self.max_slack).saturating_sub(self.slack))
+    }
+
+    /// Looks in the ranges, after ever costlier ways of adding to them.
+    fn search(&mut self, user: u64, bytes: usize) -> Option<Free> {
+        if bytes <= MAX_SMALL
+            && let Some(free) = self.best_fit(user, bytes)
+        {
+            return Some(free);
+        }
         self.flush_recent();
-        self.ranges.take(user, bytes, suits).or_else(|| {
+        self.best_fit(user, bytes).or_else(|| {
             self.ranges.sweep(user);
-            self.ranges.take(user, bytes, suits)
+            self.best_fit(user, bytes)
         })
     }
 
+    fn best_fit(&mut self, user: u64, bytes: usize) -> Option<Free> {
+        let free = if bytes <= MAX_SMALL {
+            let hole = self.ranges.take(user, false, bytes..=usize::MAX);
+            hole.or_else(|| self.ranges.take(user, true, PAGE..=PAGE + PAGE / 8))
+        } else {
+            self.ranges.take(user, true, bytes..=bytes.saturating_add(self.slack_allowed(bytes)))
+        };
+        free.map(|free| self.cut(free, bytes))
+    }
+
+    fn cut(&mut self, free: Free, bytes: usize) -> Free {
+        if bytes <= MAX_SMALL { self.ranges.cut(free, bytes) } else { (Block { bytes, ..free.0 }, free.1) }
+    }
+
     fn flush_recent(&mut self) {
-        self.recent.drain(..).for_each(|free| self.ranges.insert(free));
+        for (block, last) in self.recent.drain().flat_map(|(_, blocks)| blocks) {
+            self.ranges.insert((Block { bytes: block.bytes + slack_behind(&block), ..block }, last));
+        }
     }
 
     fn remove_segment(&mut self, block: &Block) -> Option<Arc<Segment>> {
@@ -122,8 +172,16 @@ impl Heap {
     }
 
     #[inline]
-    fn note_handed_out(&mut self, bytes: usize) {
-        self.handed_out += bytes;
+    fn hand_out(&mut self, free: Free) -> Free {
+        self.handed_out += free.0.bytes;
+        self.slack += slack_behind(&free.0);
         self.peak = self.peak.max(self.handed_out);
+        free
+    }
+
+    #[inline]
+    fn take_back(&mut self, block: &Block) {
+        self.handed_out -= block.bytes;
+        self.slack -= slack_behind(block);
     }
 }

@@ -4,6 +4,7 @@
 //! ended. Reuse therefore never makes one stream wait for another.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use crate::hal;
 use crate::queue::Point;
@@ -24,11 +25,13 @@ pub type Free = (Block, Option<Point>);
 
 #[derive(Default)]
 pub struct Ranges {
-    by_address: BTreeMap<u64, Free>,
-    /// (tag, bytes, address).
-    by_size: BTreeSet<(u64, usize, u64)>,
-    /// The ranges that are whole segments, as (bytes, address).
-    whole: BTreeSet<(usize, u64)>,
+    /// Each with the time of its insertion.
+    by_address: BTreeMap<u64, (Free, u64)>,
+    /// (tag, whether it is a whole segment, bytes, address).
+    by_size: BTreeSet<(u64, bool, usize, u64)>,
+    /// The addresses of the whole segments.
+    whole_by_time: BTreeMap<u64, u64>,
+    time: u64,
 }
 
 impl Block {
@@ -66,13 +69,11 @@ impl Ranges {
         self.insert_merging((block, last), |other| other == own);
     }
 
-    /// Cuts `bytes` from the smallest range that the queue `user` can have and that `suits`.
-    pub fn take(&mut self, user: u64, bytes: usize, suits: impl Fn(&Block) -> bool) -> Option<Free> {
-        let smallest = |tag| self.by_size.range((tag, bytes, 0)..=(tag, usize::MAX, u64::MAX)).next();
-        let candidates = [user, IDLE].into_iter().filter_map(smallest).filter(|key| suits(&self.by_address[&key.2].0));
-        let address = candidates.min_by_key(|key| key.1)?.2;
-        let free = self.remove(address)?;
-        Some(self.cut(free, bytes))
+    /// Takes out the smallest range of these sizes that the queue `user` can have: a `whole` segment, or part of one.
+    pub fn take(&mut self, user: u64, whole: bool, sizes: RangeInclusive<usize>) -> Option<Free> {
+        let (least, most) = sizes.into_inner();
+        let smallest = |tag| self.by_size.range((tag, whole, least, 0)..=(tag, whole, most, u64::MAX)).next();
+        self.remove([user, IDLE].into_iter().filter_map(smallest).min_by_key(|key| key.2)?.3)
     }
 
     /// Returns the first `bytes` of a range and keeps the rest.
@@ -86,17 +87,17 @@ impl Ranges {
 
     /// Frees the ranges whose work has ended for all queues, and lets those of `user` take in their idle neighbours.
     pub fn sweep(&mut self, user: u64) {
-        let tagged: Vec<_> = self.by_size.range((IDLE + 1, 0, 0)..).map(|&(tag, _, address)| (tag, address)).collect();
+        let tagged: Vec<_> = self.by_size.range((IDLE + 1, false, 0, 0)..).map(|&(tag, .., address)| (tag, address)).collect();
         let mut polled = IDLE;
         for &(tag, address) in &tagged {
-            let Some((_, Some(last))) = self.by_address.get(&address) else { continue };
+            let Some((_, Some(last))) = self.at(address) else { continue };
             let ended = if std::mem::replace(&mut polled, tag) == tag { last.has_ended() } else { last.poll() };
             if ended && let Some(free) = self.remove(address) {
                 self.insert(free);
             }
         }
         for &(_, address) in tagged.iter().filter(|(tag, _)| *tag == user) {
-            if self.by_address.get(&address).is_some_and(|(_, last)| tag(last) == user)
+            if self.at(address).is_some_and(|(_, last)| tag(last) == user)
                 && let Some(free) = self.remove(address)
             {
                 self.insert_merging(free, |other| other == user || other == IDLE);
@@ -104,9 +105,9 @@ impl Ranges {
         }
     }
 
-    /// Takes out the largest segment that is wholly free.
+    /// Takes out the segment that has been wholly free the longest.
     pub fn pop_whole(&mut self) -> Option<Free> {
-        self.remove(self.whole.last()?.1)
+        self.remove(*self.whole_by_time.first_key_value()?.1)
     }
 
     /// Whether some range waits for work to end.
@@ -114,12 +115,16 @@ impl Ranges {
         self.by_size.last().is_some_and(|key| key.0 != IDLE)
     }
 
+    fn at(&self, address: u64) -> Option<&Free> {
+        self.by_address.get(&address).map(|(free, _)| free)
+    }
+
     fn insert_merging(&mut self, (mut block, mut last): Free, merges: impl Fn(u64) -> bool) {
-        loop {
-            let before = self.by_address.range(..block.address).next_back().map(|(_, free)| free);
+        while !block.is_whole() {
+            let before = self.by_address.range(..block.address).next_back().map(|(_, (free, _))| free);
             let neighbours = before.filter(|free| free.0.end() == block.address).into_iter();
             let neighbour = neighbours
-                .chain(self.by_address.get(&block.end()))
+                .chain(self.at(block.end()))
                 .find(|(other, last)| other.segment.address == block.segment.address && merges(tag(last)));
             let Some((other, other_last)) =
                 neighbour.map(|free| free.0.address).and_then(|address| self.remove(address))
@@ -129,17 +134,18 @@ impl Ranges {
             block = Block { address: block.address.min(other.address), bytes: block.bytes + other.bytes, ..block };
             last = last.into_iter().chain(other_last).max_by_key(|point| point.number);
         }
-        self.by_size.insert((tag(&last), block.bytes, block.address));
+        self.time += 1;
+        self.by_size.insert((tag(&last), block.is_whole(), block.bytes, block.address));
         if block.is_whole() {
-            self.whole.insert((block.bytes, block.address));
+            self.whole_by_time.insert(self.time, block.address);
         }
-        self.by_address.insert(block.address, (block, last));
+        self.by_address.insert(block.address, ((block, last), self.time));
     }
 
     fn remove(&mut self, address: u64) -> Option<Free> {
-        let (block, last) = self.by_address.remove(&address)?;
-        self.by_size.remove(&(tag(&last), block.bytes, address));
-        self.whole.remove(&(block.bytes, address));
+        let ((block, last), time) = self.by_address.remove(&address)?;
+        self.by_size.remove(&(tag(&last), block.is_whole(), block.bytes, address));
+        self.whole_by_time.remove(&time);
         Some((block, last))
     }
 }

@@ -27,7 +27,7 @@ impl Native {
     /// A segment of at least `bytes`, and not much more.
     pub fn segment(self: &Arc<Self>, kind: MemoryKind, bytes: usize) -> hal::Result<Segment> {
         let fits =
-            |spare: &hal::Allocation| spare.kind == kind && spare.bytes >= bytes && spare.bytes - bytes <= bytes / 8;
+            |spare: &hal::Allocation| spare.kind == kind && spare.bytes >= bytes && spare.bytes - bytes <= bytes / 16;
         let spare = {
             let mut spare = self.spare_memory.lock();
             spare.iter().rposition(fits).map(|index| spare.remove(index))
