@@ -4,10 +4,12 @@ use std::cell::RefCell;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::{Context, Inner, Isolation};
 use crate::error::{fail, invalid, timed_out};
 use crate::protocol::Pass;
-use crate::queue::{self, Point};
+use crate::queue::{self, Point, Points, Queue};
 use crate::{ErrorKind, Result, background, deadline_in, hal, life};
 
 thread_local! {
@@ -21,6 +23,45 @@ pub(crate) struct UserCodePass<'a>(#[allow(dead_code, reason = "held for its dro
 impl Drop for UserCodePass<'_> {
     fn drop(&mut self) {
         let _ = INSIDE.try_with(|inside| inside.borrow_mut().pop());
+    }
+}
+
+/// Pairs of contexts: user code of the first, which its `close` would wait for, is closing the second.
+static CLOSING: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
+
+/// This thread's pairs in `CLOSING`.
+struct Closing(Vec<(u64, u64)>);
+
+impl Closing {
+    /// Fails if closing `target` would wait for this thread, directly or through other threads that are closing.
+    fn begin(target: u64) -> hal::Result<Self> {
+        let mut held = INSIDE.try_with(|inside| inside.borrow().clone()).unwrap_or_default();
+        held.extend(queue::callback_tenant());
+        if held.is_empty() {
+            return Ok(Self(Vec::new()));
+        }
+        let (mut closing, mut awaited) = (CLOSING.lock(), vec![target]);
+        // The pairs form no cycle, so this ends.
+        while let Some(context) = awaited.pop() {
+            if held.contains(&context) {
+                let message =
+                    "closing the context would wait for the callback, recording or foreign call that closes it";
+                return fail(ErrorKind::WouldDeadlock, message);
+            }
+            awaited.extend(closing.iter().filter(|pair| pair.0 == context).map(|pair| pair.1));
+        }
+        let own: Vec<_> = held.into_iter().map(|context| (context, target)).collect();
+        closing.extend(&own);
+        Ok(Self(own))
+    }
+}
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        for own in &self.0 {
+            let mut closing = CLOSING.lock();
+            closing.iter().position(|pair| pair == own).map(|index| closing.swap_remove(index));
+        }
     }
 }
 
@@ -54,18 +95,16 @@ impl Context {
         if inner.is_default {
             return invalid("a default context is shared with other code and cannot be closed");
         }
-        if queue::in_callback_of(tenant.id)
-            || INSIDE.try_with(|inside| inside.borrow().contains(&tenant.id)) == Ok(true)
-        {
-            return fail(
-                ErrorKind::WouldDeadlock,
-                "a context cannot be closed from its own callback, recording or foreign call",
-            );
-        }
+        let _closing = Closing::begin(tenant.id)?;
         let wait =
-            |done: &dyn Fn() -> bool| if hal::poll_until(deadline, || Ok(done()))? { Ok(()) } else { timed_out() };
+            |done: &dyn Fn() -> hal::Result<bool>| if hal::poll_until(deadline, done)? { Ok(()) } else { timed_out() };
+        // A call in flight may be waiting for work that this thread's callback holds back.
+        let refuse_deadlock = || tenant.queues().iter().try_for_each(|queue| queue.last().refuse_deadlock());
+        if queue::in_callback() {
+            refuse_deadlock()?;
+        }
         tenant.refuse_calls();
-        wait(&|| tenant.calls_drained())?;
+        wait(&|| if tenant.calls_drained() { Ok(true) } else { refuse_deadlock().map(|()| false) })?;
         let queues = tenant.queues();
         for queue in &queues {
             let ended = queue.tail().and_then(|tail: Point| tail.flush(deadline));
@@ -74,7 +113,7 @@ impl Context {
                 ended?;
             }
         }
-        wait(&|| tenant.lanes.are_idle())?;
+        wait(&|| Ok(tenant.lanes.are_idle()))?;
 
         // Destroying streams waits for nothing, and gives a partition's units back before this returns.
         let backing = inner.backing.lock().take();
@@ -84,7 +123,7 @@ impl Context {
         });
         let release = || {
             self.revoke_leases();
-            inner.release_memory_and_resources();
+            inner.release_memory_and_resources(Points::new());
             drop(native);
         };
         // In the primary context, freeing can wait for the neighbours' kernels.
@@ -92,16 +131,18 @@ impl Context {
             Isolation::Native | Isolation::Process if deadline.is_none() => background::cleaning_inline(release),
             _ => release(),
         }
-        tenant.health()
+        // A back end may end its own waits with this kind as it goes.
+        tenant.health().or_else(|error| if error.kind() == ErrorKind::ContextClosed { Ok(()) } else { Err(error) })
     }
 }
 
 impl Inner {
-    fn release_memory_and_resources(&self) {
-        let visitors = self.visitors.lock().clone();
+    /// Releases them once `uses`, the context's own unfinished work, and its visitors have ended.
+    fn release_memory_and_resources(&self, mut uses: Points) {
+        uses.extend(self.visitors.lock().iter().cloned());
         let resources = std::mem::take(&mut *self.resources.lock());
-        resources.values().filter_map(Weak::upgrade).for_each(|region| region.release_resource(visitors.clone()));
-        self.arena.close(visitors);
+        resources.values().filter_map(Weak::upgrade).for_each(|region| region.release_resource(uses.clone()));
+        self.arena.close(uses);
     }
 }
 
@@ -118,6 +159,6 @@ impl Drop for Inner {
             native.clean_up(|hal| drop(hal.abort_at(Some(Instant::now()))));
         }
         self.default_queue.retire();
-        self.release_memory_and_resources();
+        self.release_memory_and_resources(self.tenant.queues().iter().map(Queue::last).collect());
     }
 }

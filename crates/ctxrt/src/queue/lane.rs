@@ -61,8 +61,9 @@ pub fn in_callback() -> bool {
     running().is_some()
 }
 
-pub fn in_callback_of(tenant_id: u64) -> bool {
-    running().is_some_and(|queue| queue.tenant.id == tenant_id)
+/// The id of the context whose callback this thread is running.
+pub fn callback_tenant() -> Option<u64> {
+    running().map(|queue| queue.tenant.id)
 }
 
 impl Lanes {

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering}
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-pub use lane::{Lanes, in_callback, in_callback_of};
+pub use lane::{Lanes, callback_tenant, in_callback};
 pub use recording::Recording;
 pub use submit::Work;
 
@@ -235,10 +235,11 @@ impl Queue {
             (state.raw.take(), (std::mem::take(&mut state.batch), std::mem::take(&mut state.held), state.track.take()))
         };
         drop(leftovers);
-        if let Some(raw) = &raw {
+        let second = self.raw.lock().take();
+        // Through the second handle, since a recording gives up the first on its own.
+        if let Some(raw) = &second {
             raw.last_number.store(self.released.load(Ordering::Acquire), Ordering::Relaxed);
         }
-        let second = self.raw.lock().take();
         drop((second, raw));
         self.tenant.remove_queue(self.id);
     }
