@@ -4,6 +4,7 @@
 //! dropped or forgotten at any time.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
@@ -28,7 +29,10 @@ pub struct Completion {
 #[must_use = "futures do nothing unless polled"]
 pub struct Download<T> {
     copied: Completion,
-    landing: Option<Buffer<T>>,
+    /// Bytes, since the cache may not give the alignment of `T`.
+    landing: Option<Buffer<u8>>,
+    len: usize,
+    _element: PhantomData<fn() -> T>,
 }
 
 impl Stream {
@@ -54,10 +58,10 @@ impl Stream {
             self.refuse_recording()?;
             from.view.region.check_user(&self.context)?;
             let region = Region::allocate(&self.context, MemoryKind::Pinned, from.view.bytes, Some(&self.queue))?;
-            transfer::copy(self, landing.insert(Buffer::new(region, from.len())).view(), from.view)?;
+            transfer::copy(self, landing.insert(Buffer::new(region, from.view.bytes)).view(), from.view)?;
             self.marked_tail()
         });
-        Download { copied: Completion::new(&self.context, point), landing }
+        Download { copied: Completion::new(&self.context, point), landing, len: from.len(), _element: PhantomData }
     }
 }
 
@@ -121,8 +125,13 @@ impl<T: Pod> Future for Download<T> {
     fn poll(mut self: Pin<&mut Self>, task: &mut std::task::Context<'_>) -> Poll<Self::Output> {
         ready!(Pin::new(&mut self.copied).poll(task))?;
         let Some(landing) = &self.landing else { return Poll::Ready(Ok(Vec::new())) };
-        let mut data = landing.context().label("downloading", super::memory::reserve(landing.len()))?;
-        data.extend_from_slice(&landing.read()?);
+        let mut data = landing.context().label("downloading", super::memory::reserve::<T>(self.len))?;
+        let bytes = landing.read()?;
+        // SAFETY: the landing has the bytes of `len` values, for which `data` has room, and any bytes are a valid `T`.
+        unsafe {
+            data.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            data.set_len(self.len);
+        }
         Poll::Ready(Ok(data))
     }
 }
