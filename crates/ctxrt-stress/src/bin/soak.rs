@@ -60,7 +60,18 @@ fn plan(device: &Device) -> Outcome<Plan> {
         rare_visits.push((1000, residents[0]));
     }
     let (image, max_len) = (MIX_PTX.to_vec(), 1 << 17);
-    Ok(Plan { seed, threads, operations, visits, residents, rare_visits, check_everything: true, max_len, image, worker: None })
+    Ok(Plan {
+        seed,
+        threads,
+        operations,
+        visits,
+        residents,
+        rare_visits,
+        check_everything: true,
+        max_len,
+        image,
+        worker: None,
+    })
 }
 
 fn sample(context: &Context) -> Outcome<Sample> {

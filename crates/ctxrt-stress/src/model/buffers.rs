@@ -74,9 +74,9 @@ impl<'a> Turn<'a> {
             }
             let steps: Vec<_> = actions.iter().map(|&action| Step::new(self.random, action, target, source)).collect();
             [&*target, source].iter().for_each(|cell| cell.was_recorded.store(true, Ordering::Relaxed));
-            let (graph, ()) = tenant
-                .context
-                .record(|recorder| steps.iter().try_for_each(|step| step.queue(recorder, &tenant.kernel, target, source)))?;
+            let (graph, ()) = tenant.context.record(|recorder| {
+                steps.iter().try_for_each(|step| step.queue(recorder, &tenant.kernel, target, source))
+            })?;
             let (target, source) = cells.clone();
             *tenant.graph.lock() = Some(Arc::new(Recorded { graph, steps, target, source }));
             Ok(true)
@@ -210,7 +210,9 @@ impl<'a> Turn<'a> {
 
 fn with_locks(cells: &(SharedCell, SharedCell), f: impl FnOnce(&mut Cell, &Cell) -> Result<bool>) -> Result<bool> {
     match (cells.0.try_write(), cells.1.try_read()) {
-        (Some(mut target), Some(source)) if target.buffer.is_some() && source.buffer.is_some() => f(&mut target, &source),
+        (Some(mut target), Some(source)) if target.buffer.is_some() && source.buffer.is_some() => {
+            f(&mut target, &source)
+        }
         _ => Ok(false),
     }
 }

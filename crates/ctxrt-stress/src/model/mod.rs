@@ -168,7 +168,9 @@ impl Model {
         }
         let context = match builder.build() {
             // Other threads' partitions have all the units.
-            Err(error) if error.kind() == ErrorKind::LimitExceeded && matches!(isolation, Isolation::Partition { .. }) => {
+            Err(error)
+                if error.kind() == ErrorKind::LimitExceeded && matches!(isolation, Isolation::Partition { .. }) =>
+            {
                 self.device.context().build()?
             }
             built => built?,

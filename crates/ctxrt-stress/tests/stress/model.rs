@@ -74,7 +74,7 @@ fn the_cuda_stand_in_follows_the_reference() {
 
 #[test]
 fn the_ascend_stand_in_follows_the_reference() {
-    crate::on_ascend(|driver| {
+    crate::on_ascend(&[], |driver| {
         let device = Device::best().unwrap();
         run(&device, &strengths(&device), &ctxrt_ascend_standin::wrap_ptx(MIX_PTX));
         assert_eq!(driver.misuse(), Vec::<String>::new());

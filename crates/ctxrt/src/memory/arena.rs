@@ -66,7 +66,12 @@ struct State {
 impl Limits {
     pub fn for_device(properties: &DeviceProperties) -> Self {
         let cache = if properties.total_memory == 0 { 4 << 30 } else { properties.total_memory / 8 };
-        Self { memory: usize::MAX, pinned: usize::try_from(8u64 << 30).unwrap_or(usize::MAX), cache, follows_peak: true }
+        Self {
+            memory: usize::MAX,
+            pinned: usize::try_from(8u64 << 30).unwrap_or(usize::MAX),
+            cache,
+            follows_peak: true,
+        }
     }
 }
 
@@ -100,13 +105,7 @@ impl Arena {
             pinned: heap(LEAST_HOST_PEAK),
             managed: heap(LEAST_HOST_PEAK),
         };
-        Self(Arc::new(Shared {
-            limits,
-            capabilities,
-            fault,
-            state: Mutex::new(Some(state)),
-            in_limbo: 0.into(),
-        }))
+        Self(Arc::new(Shared { limits, capabilities, fault, state: Mutex::new(Some(state)), in_limbo: 0.into() }))
     }
 
     pub fn usage(&self) -> MemoryUsage {

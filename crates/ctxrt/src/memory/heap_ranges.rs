@@ -87,7 +87,8 @@ impl Ranges {
 
     /// Frees the ranges whose work has ended for all queues, and lets those of `user` take in their idle neighbours.
     pub fn sweep(&mut self, user: u64) {
-        let tagged: Vec<_> = self.by_size.range((IDLE + 1, false, 0, 0)..).map(|&(tag, .., address)| (tag, address)).collect();
+        let tagged: Vec<_> =
+            self.by_size.range((IDLE + 1, false, 0, 0)..).map(|&(tag, .., address)| (tag, address)).collect();
         let mut polled = IDLE;
         for &(tag, address) in &tagged {
             let Some((_, Some(last))) = self.at(address) else { continue };

@@ -1,0 +1,154 @@
+//! On workloads of mixed sizes the cache holds at most 1.25 times the peak in use. `--nocapture` shows the figures.
+
+use std::collections::HashMap;
+
+use ctxrt::{Context, Device, Result};
+use fastrand::Rng;
+
+const MIB: usize = 1 << 20;
+const BOUND: f64 = 1.25;
+/// The host runs this many steps ahead of the streams.
+const STEPS_AHEAD: usize = 4;
+
+/// Each step empties a slot, and puts a buffer of this size there unless that is 0.
+type Steps = Vec<(usize, usize)>;
+type Workload = fn(&mut Rng) -> Steps;
+
+const WORKLOADS: [(&str, Workload); 10] = [
+    ("256 B to 64 MiB", |random| replace(3000, 200, random, |random| spread(random, 256, 64 * MIB))),
+    ("1 KiB to 256 KiB", |random| replace(6000, 1500, random, |random| spread(random, 1024, MIB / 4))),
+    ("600 to 800 KiB", |random| replace(1000, 200, random, |random| random.usize(600 << 10..800 << 10))),
+    ("1 to 5 MiB", |random| replace(1000, 100, random, |random| random.usize(MIB..5 * MIB))),
+    ("powers of two", |random| replace(1000, 100, random, |random| 1 << random.u32(10..27))),
+    ("tiny and huge", |random| replace(2000, 200, random, tiny_or_huge)),
+    ("ten buffers", |random| replace(500, 10, random, |random| spread(random, MIB, 128 * MIB))),
+    ("growing", |random| (0..1000).map(|step| (random.usize(..64), (step + 50) * 8192)).collect()),
+    ("layers of a changing batch", layers),
+    ("phases with survivors", phases),
+];
+
+fn replace(steps: usize, slots: usize, random: &mut Rng, size: impl Fn(&mut Rng) -> usize) -> Steps {
+    (0..steps).map(|_| (random.usize(..slots), size(random))).collect()
+}
+
+/// Evenly on a logarithmic scale.
+fn spread(random: &mut Rng, least: usize, most: usize) -> usize {
+    (least as f64 * (most as f64 / least as f64).powf(random.f64())) as usize
+}
+
+fn tiny_or_huge(random: &mut Rng) -> usize {
+    if random.u32(..10) > 0 { random.usize(1..65536) } else { random.usize(20 * MIB..60 * MIB) }
+}
+
+/// Activations that are freed in reverse, and a result that stays for a while.
+fn layers(random: &mut Rng) -> Steps {
+    let (sizes, mut steps): (Vec<_>, _) = ((0..60).map(|_| spread(random, 4096, 16 * MIB)).collect(), Steps::new());
+    for _ in 0..20 {
+        let batch = random.usize(4..=16);
+        steps.extend(sizes.iter().map(|size| size * batch / 16).enumerate());
+        steps.push((60 + random.usize(..10), spread(random, 1024, 4 * MIB)));
+        steps.extend((0..60).rev().map(|slot| (slot, 0)));
+    }
+    steps
+}
+
+/// Many small buffers and a few large ones by turns. One in fifty outlives its phase.
+fn phases(random: &mut Rng) -> Steps {
+    let mut steps = Steps::new();
+    for (slots, least, most) in [(400, 16 << 10, 4 * MIB), (12, 8 * MIB, 64 * MIB)].repeat(2) {
+        steps.extend(replace(3 * slots, slots, random, |random| spread(random, least, most)));
+        steps.extend((0..slots).filter(|_| random.u32(..50) > 0).map(|slot| (slot, 0)));
+    }
+    steps
+}
+
+/// The most in use, the most that the cache held, and the most that `from_driver` gave, which is told what is held.
+/// A dropped buffer is in use until the work on it has ended.
+fn run(context: &Context, streams: usize, steps: Steps, from_driver: &dyn Fn(usize) -> usize) -> Result<[usize; 3]> {
+    let streams = (0..streams).map(|_| context.create_stream()).collect::<Result<Vec<_>>>()?;
+    let (mut slots, mut random, mut peaks) = (HashMap::new(), Rng::with_seed(0), [0; 3]);
+    for steps in steps.chunks(STEPS_AHEAD) {
+        let (mut busy, mut dropped_busy) = (HashMap::new(), 0);
+        for &(slot, bytes) in steps {
+            slots.remove(&slot);
+            dropped_busy += busy.insert(slot, bytes).unwrap_or(0);
+            let stream = &streams[random.usize(..streams.len())];
+            // SAFETY: nothing reads it.
+            let mut buffer = unsafe { stream.uninit::<u8>(bytes) }?;
+            stream.fill(buffer.slice_mut(..bytes.min(4))?, 0)?;
+            slots.insert(slot, buffer);
+            let usage = context.memory_usage();
+            peaks[0] = peaks[0].max(usage.in_use + if streams.len() > 1 { dropped_busy } else { 0 });
+            peaks[1] = peaks[1].max(usage.in_use + usage.cached);
+        }
+        context.synchronize()?;
+        let usage = context.memory_usage();
+        peaks[2] = peaks[2].max(from_driver(usage.in_use + usage.cached));
+    }
+    Ok(peaks)
+}
+
+/// Returns what passed the bound.
+fn measure(device: &Device, from_driver: &dyn Fn(usize) -> usize) -> Vec<String> {
+    let mut over = Vec::new();
+    for ((name, workload), streams) in WORKLOADS.iter().flat_map(|workload| [(workload, 1), (workload, 4)]) {
+        let context = device.context().build().unwrap();
+        let peaks = run(&context, streams, workload(&mut Rng::with_seed(streams as u64)), from_driver).unwrap();
+        context.trim_cache().unwrap();
+        assert_eq!(context.memory_usage().cached, 0);
+        let [cache, driver] = [peaks[1], peaks[2]].map(|held| held as f64 / peaks[0] as f64);
+        let line = format!("{name}, {streams} streams: {} MiB; cache {cache:.2}, driver {driver:.2}", peaks[0] / MIB);
+        println!("{line}");
+        over.extend((cache.max(driver) > BOUND).then_some(line));
+    }
+    over
+}
+
+#[test]
+fn the_cache_holds_little_more_than_the_peak() {
+    ctxrt_cuda_standin::in_child(|driver| {
+        // Memory goes back on another thread. `held` leaves out each buffer's rounding, of under 256 bytes.
+        let from_driver = |held| {
+            crate::eventually(|| driver.live().device_bytes as usize <= held + MIB / 2);
+            driver.live().device_bytes as usize
+        };
+        assert_eq!(measure(&Device::best().unwrap(), &from_driver), Vec::<String>::new());
+    });
+}
+
+/// The driver's figure here includes its own rounding, which the runtime does not control, so it is only shown.
+#[test]
+#[ignore = "needs a GPU that nothing else uses"]
+fn the_cache_holds_little_more_than_the_peak_on_a_gpu() {
+    let context = Device::open("cuda:0").and_then(|device| device.default_context()).unwrap();
+    let free_at_first = context.free_device_memory().unwrap();
+    let taken = |_| free_at_first.saturating_sub(context.free_device_memory().unwrap());
+    measure(context.device(), &taken);
+    assert_eq!(measure(context.device(), &|_| 0), Vec::<String>::new());
+}
+
+#[test]
+fn a_loop_stops_calling_the_driver() {
+    ctxrt_cuda_standin::in_child(|driver| {
+        let allocations_in_last_round = |context: Context, phases: &[&[usize]]| {
+            let (stream, mut calls) = (context.default_stream(), 0);
+            for _round in 0..3 {
+                let before = driver.calls("cuMemAllocFromPoolAsync");
+                for sizes in phases {
+                    // SAFETY: nothing reads them.
+                    drop(sizes.iter().map(|&bytes| unsafe { stream.uninit::<u8>(bytes) }.unwrap()).collect::<Vec<_>>());
+                }
+                calls = driver.calls("cuMemAllocFromPoolAsync") - before;
+            }
+            calls
+        };
+        let (device, mut random) = (Device::best().unwrap(), Rng::with_seed(0));
+        let mixed: Vec<_> = (0..300).map(|_| spread(&mut random, 16, 16 * MIB)).collect();
+        assert_eq!(allocations_in_last_round(device.context().build().unwrap(), &[&mixed, &mixed[100..]]), 0);
+
+        // These phases cannot share segments, and both together pass the bound.
+        let unlike: [&[usize]; 2] = [&[256 * MIB], &[4 * MIB; 64]];
+        assert!(allocations_in_last_round(device.context().build().unwrap(), &unlike) > 0);
+        assert_eq!(allocations_in_last_round(device.context().cache_limit(512 * MIB).build().unwrap(), &unlike), 0);
+    });
+}
