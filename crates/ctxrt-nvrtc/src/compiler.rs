@@ -48,7 +48,8 @@ functions! {
     nvrtcGetErrorString: unsafe extern "C" fn(c_int) -> *const c_char,
     nvrtcGetNumSupportedArchs: unsafe extern "C" fn(*mut c_int) -> c_int,
     nvrtcGetSupportedArchs: unsafe extern "C" fn(*mut c_int) -> c_int,
-    nvrtcCreateProgram: unsafe extern "C" fn(*mut Handle, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
+    nvrtcCreateProgram:
+        unsafe extern "C" fn(*mut Handle, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
     nvrtcDestroyProgram: unsafe extern "C" fn(*mut Handle) -> c_int,
     nvrtcAddNameExpression: unsafe extern "C" fn(Handle, *const c_char) -> c_int,
     nvrtcCompileProgram: unsafe extern "C" fn(Handle, c_int, Strings) -> c_int,
@@ -147,7 +148,7 @@ impl<'a> Compilation<'a> {
         let code = unsafe { (api.nvrtcCompileProgram)(self.handle, options.len(), options.start()) };
         let log = self.fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
         let log = String::from_utf8_lossy(&log).trim_end_matches('\0').trim().to_owned();
-        api.check(code, || format!("NVRTC could not compile {}:\n{log}\n", program.name))?;
+        api.check(code, || format!("NVRTC could not compile {}:\n{log}", program.name))?;
 
         let mut image = self.fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)?;
         if image.is_empty() {

@@ -14,10 +14,11 @@ mod includes;
 mod key;
 mod library;
 mod target;
+mod text;
 
 use std::path::PathBuf;
 
-use ctxrt_hal::{Error, ErrorKind, LibrarySearch, Result};
+use ctxrt_hal::{LibrarySearch, Result};
 
 pub use cache::Cache;
 pub use target::Target;
@@ -66,8 +67,8 @@ pub fn compile(program: &Program, target: Target, cache: Option<&Cache>) -> Resu
     let nvrtc = library::get()?;
     let plan = target.plan(nvrtc.version, &nvrtc.architectures)?;
     let mut program = program.clone();
-    tidy(&program.name, &mut program.text)?;
-    program.headers.iter_mut().try_for_each(|(name, text)| tidy(name, text))?;
+    text::tidy(&program.name, &mut program.text)?;
+    program.headers.iter_mut().try_for_each(|(name, text)| text::tidy(name, text))?;
     program.include_folders.extend(nvrtc.include_folders.iter().cloned());
     plan.add_options(&mut program.options, nvrtc.version);
 
@@ -96,22 +97,4 @@ pub fn version() -> Result<(u32, u32)> {
 /// Where NVRTC was looked for. Loads it if need be.
 pub fn library_search() -> LibrarySearch {
     library::search().clone()
-}
-
-/// Removes what editors and C programs put around a text.
-fn tidy(name: &str, text: &mut Vec<u8>) -> Result<()> {
-    let refuse = |problem: String| Err(Error::new(ErrorKind::InvalidModule, format!("{name} {problem}")));
-    if text.len() > MAX_SOURCE_BYTES {
-        return refuse(format!("is larger than the limit of {} MiB", MAX_SOURCE_BYTES >> 20));
-    }
-    match text[..] {
-        [0xef, 0xbb, 0xbf, ..] => drop(text.drain(..3)),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return refuse("is UTF-16 text; save it as UTF-8".into()),
-        _ => {}
-    }
-    while text.pop_if(|byte| matches!(byte, 0 | 0x1a)).is_some() {}
-    match text.split(|&byte| byte == b'\n').position(|line| line.contains(&0)) {
-        Some(index) => refuse(format!("is not CUDA source: line {} holds a NUL byte", index + 1)),
-        None => Ok(()),
-    }
 }

@@ -79,8 +79,16 @@ with_nvrtc! {
     fn text_compiles_alike_however_it_was_saved() {
         let plain = format!("#define VALUE \\\n 7 // note\n{STORE}");
         let expected = compile(&program(&plain), CPU, None).unwrap();
-        let latin1: Vec<_> = plain.bytes().map(|byte| if byte == b'/' { b"//\xe9".to_vec() } else { vec![byte] }).collect();
-        for text in [format!("\u{feff}{plain}\0").into(), plain.replace('\n', "\r\n").into(), latin1.concat()] {
+        let (before, after) = plain.split_once("note").unwrap();
+        let marked = format!("\u{feff}{plain}\0");
+        for text in [
+            marked.clone().into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            plain.replace('\n', "\r\n").into(),
+            plain.replace('\n', "\r").into(),
+            [before.as_bytes(), b"caf\xe9", after.as_bytes()].concat(),
+        ] {
             assert_eq!(compile(&program(text), CPU, None).unwrap().image, expected.image);
         }
         let error = compile(&program(format!("{plain}\0int x;")), CPU, None).unwrap_err();
