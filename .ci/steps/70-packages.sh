@@ -5,8 +5,7 @@ set -euo pipefail
 checkout=$PWD
 outside=$(mktemp -d)
 trap 'rm -rf "$outside"' EXIT
-# Only builds of third-party crates are worth keeping between runs.
-export CARGO_TARGET_DIR=$checkout/target/outside CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false CTXRT_DEVICE=cpu
+export CARGO_TARGET_DIR=$outside/target CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false CTXRT_DEVICE=cpu
 
 # Builds and runs the first example in a new crate, with this line as its only dependency.
 run_program() {
