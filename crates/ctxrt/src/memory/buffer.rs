@@ -130,18 +130,10 @@ impl<T> Buffer<T> {
 
     /// The same bytes as elements of `U`, if their number and alignment allow.
     pub fn reinterpret<U: Pod>(self) -> Result<Buffer<U>, Refused<Self>> {
-        let (bytes, size, alignment) = (self.view().bytes, size_of::<U>(), align_of::<U>());
-        let cause = if size == 0 || !bytes.is_multiple_of(size) {
-            format!("{bytes} bytes are no whole number of {size}-byte elements")
-        } else if !self.address().is_multiple_of(alignment as u64)
-            || !self.region.host_address.is_multiple_of(alignment)
-        {
-            format!("the buffer does not start at a multiple of {alignment} bytes")
-        } else {
-            return Ok(Buffer::new(self.region, bytes / size));
-        };
-        let error = self.context().error("reinterpreting a buffer", hal::Error::new(ErrorKind::InvalidArgument, cause));
-        Err(Refused { error, value: self })
+        match self.context().label("reinterpreting a buffer", self.view().len_as::<U>()) {
+            Ok(len) => Ok(Buffer::new(self.region, len)),
+            Err(error) => Err(Refused { error, value: self }),
+        }
     }
 }
 

@@ -6,8 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::{Buffer, View};
-use crate::Result;
 use crate::error::invalid;
+use crate::{Pod, Result, hal};
 
 /// Elements of a [`Buffer`] that work reads. `&Buffer` converts to it.
 pub struct Slice<'a, T> {
@@ -23,7 +23,7 @@ pub struct SliceMut<'a, T>(pub(crate) Slice<'a, T>);
 #[derive(Clone, Copy)]
 pub struct Unordered<'a>(pub(crate) View<'a>);
 
-impl<T> Slice<'_, T> {
+impl<'a, T> Slice<'a, T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -59,9 +59,15 @@ impl<T> Slice<'_, T> {
         let len = (end - start) as usize;
         Ok(Self { view: self.view.piece(start as usize * size_of::<T>(), len * size_of::<T>()), len, ..self })
     }
+
+    /// The same bytes as elements of `U`, if their number and alignment allow.
+    pub fn reinterpret<U: Pod>(self) -> Result<Slice<'a, U>> {
+        let len = self.view.region.context.label("reinterpreting a slice", self.view.len_as::<U>())?;
+        Ok(Slice { view: self.view, len, _element: PhantomData })
+    }
 }
 
-impl<T> SliceMut<'_, T> {
+impl<'a, T> SliceMut<'a, T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.0.len()
@@ -80,6 +86,36 @@ impl<T> SliceMut<'_, T> {
     /// Some of its elements.
     pub fn slice_mut(self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.0.slice(range).map(Self)
+    }
+
+    /// The same bytes as elements of `U`, if their number and alignment allow.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// let stream = ctxrt::Device::best()?.default_context()?.default_stream();
+    /// let mut bytes = stream.zeros::<u8>(5)?;
+    /// stream.fill(bytes.slice_mut(2..4)?.reinterpret()?, 0x0201u16)?;
+    /// assert_eq!(stream.download(&bytes)?, [0, 0, 1, 2, 0]);
+    /// assert!(bytes.slice_mut(1..3)?.reinterpret::<u16>().is_err());
+    /// # Ok(()) }
+    /// ```
+    pub fn reinterpret<U: Pod>(self) -> Result<SliceMut<'a, U>> {
+        self.0.reinterpret().map(SliceMut)
+    }
+}
+
+impl View<'_> {
+    /// How many aligned values of `U` its bytes are.
+    pub(super) fn len_as<U>(self) -> hal::Result<usize> {
+        let (bytes, size, alignment) = (self.bytes, size_of::<U>(), align_of::<U>());
+        let host_address = if self.region.host_address == 0 { 0 } else { self.region.host_address + self.offset };
+        if size == 0 || !bytes.is_multiple_of(size) {
+            invalid(format!("{bytes} bytes are no whole number of {size}-byte elements"))
+        } else if !self.address().is_multiple_of(alignment as u64) || !host_address.is_multiple_of(alignment) {
+            invalid(format!("the memory does not start at a multiple of {alignment} bytes"))
+        } else {
+            Ok(bytes / size)
+        }
     }
 }
 
