@@ -37,7 +37,8 @@ fn is_compiler_constant(name: &[u8]) -> bool {
     let numbered = |prefix: &str| {
         name.strip_prefix(prefix.as_bytes()).is_some_and(|rest| rest.iter().all(|&c| c.is_ascii_digit() || c == b'$'))
     };
-    numbered("$str") || numbered("__unnamed_") || name.starts_with(b"__cudart_")
+    let mlir = ["printfFormat_", "assert_message_", "assert_file_", "assert_func_"];
+    numbered("$str") || numbered("__unnamed_") || mlir.into_iter().any(numbered) || name.starts_with(b"__cudart_")
 }
 
 /// Little-endian bytes, read with bounds checks.

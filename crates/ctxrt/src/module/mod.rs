@@ -37,6 +37,7 @@ struct Inner {
     token: Arc<Region>,
     image: Image,
     kernel_names: Option<Vec<String>>,
+    has_globals: bool,
     instances: Instances,
     /// One region for each global, so that its uses are ordered whichever handle they go through.
     globals: Mutex<HashMap<u64, Arc<Region>>>,
@@ -83,10 +84,17 @@ impl Context {
             }
             let image = Image::new(file, optimization)?;
             let instance = self.native()?.load(&image)?;
-            let kernel_names = instance.info.kernel_names.clone();
+            let (kernel_names, has_globals) = (instance.info.kernel_names.clone(), instance.info.has_globals);
             let instances = Arc::new(Mutex::new(vec![instance]));
             let token = Region::token(self, Unloader { instances: instances.clone(), _counted: counted });
-            Ok(Module(Arc::new(Inner { token, image, kernel_names, instances, globals: Mutex::default() })))
+            Ok(Module(Arc::new(Inner {
+                token,
+                image,
+                kernel_names,
+                has_globals,
+                instances,
+                globals: Mutex::default(),
+            })))
         })
     }
 }
@@ -100,6 +108,11 @@ impl Module {
     /// The names of its kernels, where the device can list them.
     pub fn kernel_names(&self) -> Option<&[String]> {
         self.0.kernel_names.as_deref()
+    }
+
+    /// Whether it may have variables that a kernel or the host can change. If not, any two loads of it behave alike.
+    pub fn has_globals(&self) -> bool {
+        self.0.has_globals
     }
 
     /// A global or constant variable, as a buffer. It keeps the module loaded.
