@@ -53,7 +53,7 @@ pub fn search() -> &'static LibrarySearch {
 fn load() -> (Result<Nvrtc>, LibrarySearch) {
     let named = env::var_os(OVERRIDE).filter(|name| !name.is_empty()).map(PathBuf::from);
     let (mut search, mut broken) = (LibrarySearch::default(), None);
-    for candidate in named.clone().map_or_else(candidates, |path| vec![path]) {
+    for candidate in named.clone().map_or_else(|| candidates(&RELEASES), |path| vec![path]) {
         let name = candidate.display().to_string();
         match open(&candidate) {
             Ok(nvrtc) => {
@@ -133,18 +133,20 @@ fn file_holding(_function: *const c_void) -> Option<PathBuf> {
     None
 }
 
-/// Bare names come first, so that an NVRTC which another library has loaded is the one that is used.
-fn candidates() -> Vec<PathBuf> {
-    let mut paths = Vec::from(RELEASES.map(|(name, _)| PathBuf::from(name)));
+/// The paths at which a library of the CUDA toolkit may be, given each release's file and its folder in NVIDIA's wheels.
+///
+/// Bare names come first, so that a copy which another library has loaded is the one that is used.
+pub fn candidates(releases: &[(&str, &str)]) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(releases.iter().map(|(name, _)| PathBuf::from(name)));
     let toolkits =
         TOOLKIT_VARIABLES.into_iter().flat_map(folders_in).chain(["/usr/local/cuda", "/opt/cuda"].map(Into::into));
     for toolkit in toolkits {
         let layouts = if cfg!(windows) { ["bin/x64", "bin"] } else { ["lib64", "lib"] };
         let folder = layouts.into_iter().find(|layout| toolkit.join(layout).is_dir()).unwrap_or(layouts[0]);
-        paths.extend(RELEASES.map(|(name, _)| toolkit.join(folder).join(name)));
+        paths.extend(releases.iter().map(|(name, _)| toolkit.join(folder).join(name)));
     }
     for site in python_sites() {
-        paths.extend(RELEASES.map(|(name, folder)| site.join(folder).join(name)));
+        paths.extend(releases.iter().map(|(name, folder)| site.join(folder).join(name)));
     }
     let mut seen = std::collections::HashSet::new();
     paths.retain(|path| seen.insert(path.clone()));

@@ -18,6 +18,21 @@ pub(crate) fn handle(pointer: *mut c_void) -> hal::Result<u64> {
     if pointer.is_null() { invalid("the handle to adopt is null") } else { Ok(pointer.expose_provenance() as u64) }
 }
 
+/// The paths to try, in order, for a library of the CUDA toolkit that is loaded at run time.
+///
+/// Each release is a file name and its folder in NVIDIA's Python wheels. The paths are the bare names, for the system's
+/// loader, then those in toolkits and in Python environments, as for NVRTC.
+///
+/// ```
+/// let releases = [("libcublas.so.13", "nvidia/cu13/lib"), ("libcublas.so.12", "nvidia/cublas/lib")];
+/// let paths = ctxrt::toolkit_library_paths(&releases);
+/// assert_eq!(paths[0].to_str(), Some("libcublas.so.13"));
+/// ```
+#[cfg(feature = "nvrtc")]
+pub fn toolkit_library_paths(releases: &[(&str, &str)]) -> Vec<std::path::PathBuf> {
+    ctxrt_nvrtc::library_paths(releases)
+}
+
 /// A value of the user's. Its destructor is user code, so it runs where callbacks do.
 struct Keepsake<O: Send + 'static>(Option<O>);
 

@@ -81,6 +81,8 @@ pub use ctxrt_hal::{
 pub use device::Device;
 pub use error::{Error, Refused, Result};
 pub use half::{bf16, f16};
+#[cfg(feature = "nvrtc")]
+pub use interop::toolkit_library_paths;
 pub use launch::{Args, Argument, Arguments, ByValue, Declared, Launch};
 pub use memory::{Buffer, MemoryUsage, ReadGuard, Slice, SliceMut, Unordered, WriteGuard};
 #[cfg(feature = "nvrtc")]
