@@ -11,6 +11,7 @@ use super::{Handle, In, Out, Outcome, State, capture, code, cpu, device, misuse,
 
 /// The driver keeps some of each device's memory for itself.
 const RESERVED_BYTES: usize = 4096;
+const POINTER_MEMORY_TYPE: i32 = 2;
 const POINTER_DEVICE_ORDINAL: i32 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,8 +133,13 @@ pub fn device_pointer(address: Out<u64>, host: u64, _flags: u32) -> Outcome {
 }
 
 pub fn pointer_attribute(value: Out<i32>, attribute: i32, address: u64) -> Outcome {
-    let device = state().block_at(address).map(|block| block.context.device);
-    value.set(device.filter(|_| attribute == POINTER_DEVICE_ORDINAL).ok_or(code::INVALID_VALUE)? as i32)
+    let found = state().block_at(address).map(|block| (block.context.device, block.allocation.kind));
+    value.set(match (attribute, found) {
+        (POINTER_DEVICE_ORDINAL, Some((device, _))) => device as i32,
+        (POINTER_MEMORY_TYPE, Some((_, MemoryKind::Pinned))) => 1,
+        (POINTER_MEMORY_TYPE, Some(_)) => 2,
+        _ => return Err(code::INVALID_VALUE),
+    })
 }
 
 /// The fourth word of `CUmemPoolProps` is the device.
