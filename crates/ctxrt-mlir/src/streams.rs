@@ -1,0 +1,150 @@
+//! Streams, which are pooled: compiled programs make and destroy one for every launch.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use ctxrt::Stream;
+use parking_lot::Mutex;
+
+use crate::boundary::{Result, entry, release};
+use crate::gpu::{self, Gpu};
+use crate::handles::{Handle, Kind, Table};
+
+const MAX_IDLE: usize = 64;
+
+/// How many draining streams each new one looks at. More than one, so that their number falls again.
+const LOOKS: usize = 2;
+
+/// A stream of ctxrt, which serves one handle after another.
+pub struct Lane {
+    pub stream: Stream,
+    pub gpu: &'static Gpu,
+    /// Whether a kernel, or a wait that may be for one, has been queued since the stream was last seen idle.
+    may_compute: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Pool {
+    idle: Mutex<Vec<Arc<Lane>>>,
+    /// Handles in [`DRAINING`], in the order to look at them.
+    draining: Mutex<VecDeque<Handle>>,
+    null: OnceLock<Arc<Lane>>,
+}
+
+static STREAMS: Table<Arc<Lane>> = Table::new(Kind::Stream);
+
+/// Streams that were destroyed with work queued. A program may still wait for one, and a new stream must not.
+static DRAINING: Table<Arc<Lane>> = Table::new(Kind::Stream);
+
+impl Lane {
+    fn new(gpu: &'static Gpu, stream: Stream) -> Arc<Self> {
+        Arc::new(Self { stream, gpu, may_compute: AtomicBool::new(false) })
+    }
+
+    pub fn synchronize(&self) -> Result {
+        self.stream.synchronize()?;
+        self.note_idle();
+        Ok(())
+    }
+
+    #[inline]
+    pub fn note_compute(&self) {
+        self.may_compute.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether work queued now could have to wait for a kernel.
+    pub fn is_computing(&self) -> bool {
+        self.may_compute.load(Ordering::Relaxed) && !self.is_idle()
+    }
+
+    fn note_idle(&self) {
+        self.may_compute.store(false, Ordering::Relaxed);
+    }
+
+    /// A fault counts as no: the next wait reports it.
+    fn is_idle(&self) -> bool {
+        let is_idle = self.stream.query().unwrap_or(false);
+        if is_idle {
+            self.note_idle();
+        }
+        is_idle
+    }
+}
+
+impl Pool {
+    fn take(&self, gpu: &'static Gpu) -> Result<Arc<Lane>> {
+        for _ in 0..LOOKS {
+            let Some(handle) = self.draining.lock().pop_front() else { break };
+            let lane = DRAINING.get(handle)?;
+            if lane.is_idle() {
+                DRAINING.forget(handle);
+                self.give_back(lane);
+            } else {
+                self.draining.lock().push_back(handle);
+            }
+        }
+        let idle = self.idle.lock().pop();
+        idle.map_or_else(|| Ok(Lane::new(gpu, gpu.context.create_stream()?)), Ok)
+    }
+
+    fn give_back(&self, lane: Arc<Lane>) {
+        let mut idle = self.idle.lock();
+        if idle.len() < MAX_IDLE {
+            idle.push(lane);
+        }
+    }
+}
+
+/// The stream to queue work on. Null is a stream of the thread's device that is ordered against no other.
+#[inline]
+pub fn get(handle: Handle) -> Result<Arc<Lane>> {
+    if handle != 0 {
+        return STREAMS.get(handle);
+    }
+    let gpu = gpu::current()?;
+    Ok(gpu.streams.null.get_or_init(|| Lane::new(gpu, gpu.context.default_stream())).clone())
+}
+
+pub fn is_stream(handle: Handle) -> bool {
+    STREAMS.has_issued(handle)
+}
+
+/// A stream to wait for, or `None` if it was destroyed and its work has ended.
+pub fn to_wait_for(handle: Handle) -> Option<Arc<Lane>> {
+    STREAMS.find(handle).or_else(|| DRAINING.find(handle))
+}
+
+/// Does not wait, and does nothing the second time.
+pub fn destroy(handle: Handle) -> Result {
+    let is_idle = STREAMS.find(handle).is_some_and(|lane| lane.is_idle());
+    if is_idle {
+        STREAMS.remove(handle)?.into_iter().for_each(|lane| lane.gpu.streams.give_back(lane));
+    } else if let Some(lane) = STREAMS.move_to(&DRAINING, handle)? {
+        lane.gpu.streams.draining.lock().push_back(handle);
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mgpuStreamCreate() -> Handle {
+    entry("mgpuStreamCreate", || {
+        let gpu = gpu::current()?;
+        Ok(STREAMS.insert(gpu.streams.take(gpu)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mgpuStreamDestroy(stream: Handle) {
+    release("mgpuStreamDestroy", || destroy(stream));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn mgpuStreamSynchronize(stream: Handle) {
+    entry("mgpuStreamSynchronize", || match to_wait_for(stream) {
+        Some(lane) => lane.synchronize(),
+        // Where two waits share a token, the first has destroyed the stream.
+        None if is_stream(stream) => Ok(()),
+        None => get(stream)?.synchronize(),
+    })
+}
