@@ -61,14 +61,15 @@ fn a_full_queue_blocks_its_submitter_and_nobody_else() {
             }
             stream.finish().unwrap();
         });
-        while submitted.load(Ordering::Relaxed) < 4096 {
-            std::thread::yield_now();
+        // The holding kernel may still have been in the queue when that filled up.
+        while submitted.load(Ordering::Relaxed) < 4095 {
+            std::thread::sleep(Duration::from_millis(1));
         }
         std::thread::sleep(Duration::from_millis(20));
-        assert_eq!(submitted.load(Ordering::Relaxed), 4096);
         // SAFETY: the stream is live.
-        assert_eq!(unsafe { rig.context.poll(id) }.unwrap(), 0);
+        let (ended, queued) = (unsafe { rig.context.poll(id) }.unwrap(), submitted.load(Ordering::Relaxed));
         rig.stream().fill(flag, 1);
+        assert!(ended == 0 && queued <= 4096, "{ended} ended, and {queued} were queued");
     });
     assert_eq!(rig.read(total), [LAUNCHES]);
 }
