@@ -181,7 +181,7 @@ unsafe impl Context for NpuContext {
 
     unsafe fn destroy_timer(&self, timer: TimerId) {
         // SAFETY: the id is live.
-        let _ = self.native.bound(|api| unsafe { api.aclrtDestroyEvent(Handle::from_bits(timer.0)) });
+        let _ = self.native.releasing(|api| unsafe { api.aclrtDestroyEvent(Handle::from_bits(timer.0)) });
     }
 
     unsafe fn elapsed(&self, start: TimerId, end: TimerId) -> Result<Duration> {
@@ -210,7 +210,7 @@ unsafe impl Context for NpuContext {
 
     unsafe fn free(&self, allocation: Allocation) {
         // SAFETY: the allocation is ours, and its last use has ended.
-        let _ = self.native.bound(|api| unsafe { self.allocator.free(api, allocation) });
+        let _ = self.native.releasing(|api| unsafe { self.allocator.free(api, allocation) });
     }
 
     fn memory_info(&self) -> Result<(usize, usize)> {
@@ -227,7 +227,7 @@ unsafe impl Context for NpuContext {
 
     unsafe fn unregister_host(&self, allocation: Allocation) {
         // SAFETY: the memory is registered, and its last use has ended.
-        let _ = self.native.bound(|api| unsafe { api.aclrtHostUnregister(Handle::from_bits(allocation.address)) });
+        let _ = self.native.releasing(|api| unsafe { api.aclrtHostUnregister(Handle::from_bits(allocation.address)) });
     }
 
     fn load_module(&self, image: &[u8], _optimization: Option<u32>) -> Result<ModuleInfo> {
@@ -238,7 +238,7 @@ unsafe impl Context for NpuContext {
     unsafe fn unload_module(&self, module: ModuleId) {
         // SAFETY: the module's work has ended, and this is its last use. If it stays loaded, so does its image.
         unsafe {
-            if self.native.bound(|api| object::<Module>(module.0).unload(api)).is_ok() {
+            if self.native.releasing(|api| object::<Module>(module.0).unload(api)).is_ok() {
                 drop(take::<Module>(module.0));
             }
         }
@@ -261,11 +261,11 @@ unsafe impl Context for NpuContext {
 
     unsafe fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
         // SAFETY: the id is live.
-        unsafe { self.on_stream(stream, |on| on.end_capture()) }.map(|graph| GraphId(into_id(graph)))
+        unsafe { object::<Stream>(stream.0) }.end_capture(&self.native).map(|graph| GraphId(into_id(graph)))
     }
 
     unsafe fn destroy_graph(&self, graph: GraphId) {
         // SAFETY: the graph's runs have ended, and this is its last use.
-        let _ = self.native.bound(|api| unsafe { take::<Graph>(graph.0).destroy(api) });
+        let _ = self.native.releasing(|api| unsafe { take::<Graph>(graph.0).destroy(api) });
     }
 }

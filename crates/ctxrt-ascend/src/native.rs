@@ -89,7 +89,16 @@ impl Native {
 
     /// Runs `calls` with this context current, and latches a fault that they report.
     pub fn bound<T>(&self, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
-        let previous = self.latching(self.make_current())?;
+        self.run_bound(self.make_current(), calls)
+    }
+
+    /// Like `bound`, for calls that nobody could make again, such as a release. So binding gets a second try.
+    pub fn releasing<T>(&self, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.run_bound(self.latching(self.make_current()).or_else(|_| self.make_current()), calls)
+    }
+
+    fn run_bound<T>(&self, binding: Result<Handle>, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let previous = self.latching(binding)?;
         let result = self.latching(calls(&self.driver.api));
         if previous != self.handle {
             self.restore(previous);

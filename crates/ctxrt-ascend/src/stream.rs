@@ -97,6 +97,10 @@ impl Stream {
         native.bound(|api| calls(&Bound { api, native, stream: self }))
     }
 
+    pub fn end_capture(&self, native: &Native) -> Result<Graph> {
+        native.releasing(|api| Bound { api, native, stream: self }.end_capture())
+    }
+
     /// Uses up a number, once its command has been queued or has failed.
     pub fn submitted(&self, number: u64) {
         if number != 0 {
@@ -111,7 +115,7 @@ impl Stream {
         let kept = mem::take(&mut self.queue.get_mut().running);
         // Nobody is left to hear of a failure, and each release is worth trying whatever became of the others.
         // SAFETY: all of these are ours and idle; CANN lets events go while waits on them are pending.
-        let _ = native.bound(|api| unsafe {
+        let _ = native.releasing(|api| unsafe {
             for event in events {
                 let _ = api.aclrtDestroyEvent(Handle::from_bits(event));
             }
@@ -265,7 +269,7 @@ impl Bound<'_> {
         Ok(())
     }
 
-    pub fn end_capture(&self) -> Result<Graph> {
+    fn end_capture(&self) -> Result<Graph> {
         let mut model = Handle::NULL;
         // SAFETY: the stream is live, and the output is valid.
         let ended = unsafe { self.api.aclmdlRICaptureEnd(self.stream.raw, &mut model) };
