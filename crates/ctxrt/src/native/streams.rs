@@ -1,7 +1,7 @@
 //! Native streams, which are pooled, and the partitions that confine them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::Native;
 use crate::{Priority, hal};
@@ -20,6 +20,8 @@ pub struct RawStream {
     pub id: hal::StreamId,
     /// The back end's numbering goes on when the stream is reused.
     pub last_number: AtomicU64,
+    /// Set if it may still be capturing, and so must not be pooled.
+    pub spoiled: AtomicBool,
     /// `None` for a stream that no other context may get.
     pooled_as: Option<Priority>,
     partition: Option<Arc<Partition>>,
@@ -43,7 +45,14 @@ impl Native {
             Some(idle) => (idle.id, idle.last_number),
             None => (self.create_stream(priority, partition.as_deref())?, 0),
         };
-        Ok(RawStream { native: self.clone(), id, last_number: last_number.into(), pooled_as, partition })
+        Ok(RawStream {
+            native: self.clone(),
+            id,
+            last_number: last_number.into(),
+            spoiled: false.into(),
+            pooled_as,
+            partition,
+        })
     }
 
     /// # Safety
@@ -51,7 +60,14 @@ impl Native {
     pub unsafe fn adopt_stream(self: &Arc<Self>, raw: u64, ownership: hal::Ownership) -> hal::Result<RawStream> {
         // SAFETY: the caller's promise.
         let id = unsafe { self.hal.adopt_stream(raw, ownership) }?;
-        Ok(RawStream { native: self.clone(), id, last_number: 0.into(), pooled_as: None, partition: None })
+        Ok(RawStream {
+            native: self.clone(),
+            id,
+            last_number: 0.into(),
+            spoiled: false.into(),
+            pooled_as: None,
+            partition: None,
+        })
     }
 
     pub fn partition(self: &Arc<Self>, units: u32) -> hal::Result<Arc<Partition>> {
@@ -88,7 +104,7 @@ impl Drop for RawStream {
             return;
         }
         let id = self.id;
-        if let Some(priority) = self.pooled_as {
+        if let Some(priority) = self.pooled_as.filter(|_| !self.spoiled.load(Ordering::Relaxed)) {
             let mut idle = self.native.idle_streams.lock();
             if idle.len() < MAX_IDLE_STREAMS {
                 return idle.push(Idle { id, priority, last_number: self.last_number.load(Ordering::Relaxed) });

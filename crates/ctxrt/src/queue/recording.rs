@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::{Queue, State, Work};
 use crate::error;
@@ -41,6 +42,7 @@ impl Queue {
         let graph = match raw.filter(|raw| raw.native.capabilities.capture && recording.is_some()) {
             // SAFETY: this thread began the capture, and the state lock excludes submissions.
             Some(raw) => unsafe { raw.native.hal.end_capture(raw.id) }
+                .inspect_err(|_| raw.spoiled.store(true, Ordering::Relaxed))
                 .map(|id| Some(NativeGraph { native: raw.native.clone(), id })),
             None => Ok(None),
         };
