@@ -211,9 +211,16 @@ fn nothing<L: Default + PartialEq>(live: L) -> Result<(), L> {
 
 /// A native context makes everything anew, and must take everything with it.
 fn sweep_native<D: Driver>(driver: D, must_fail: &[&str]) {
-    let failed = sweep(&driver, Isolation::Native, &|| nothing(driver.live()));
-    let missed: Vec<_> = must_fail.iter().filter(|part| !failed.iter().any(|name| name.contains(**part))).collect();
-    assert!(missed.is_empty(), "{missed:?} are not among {failed:?}");
+    let mut missed = must_fail.to_vec();
+    // Polling shifts the calls' numbers from run to run, so one sweep can step over a call.
+    for _ in 0..10 {
+        let failed = sweep(&driver, Isolation::Native, &|| nothing(driver.live()));
+        missed.retain(|part| !failed.iter().any(|name| name.contains(part)));
+        if missed.is_empty() {
+            return;
+        }
+    }
+    panic!("no call like {missed:?} was made to fail");
 }
 
 fn sweep_primary<D: Driver>(driver: D, isolation: Isolation) {
@@ -225,16 +232,20 @@ fn sweep_primary<D: Driver>(driver: D, isolation: Isolation) {
     assert!(failed.len() > 10, "{failed:?}");
 }
 
-/// Sweeps the calls that come once in a process, so each in a process of its own. A failed attempt is made again.
+/// Sweeps the calls that come once in a process, so each in a process of its own.
 fn first_use<D: Driver>(driver: D, n: u64) {
     driver.fail_nth(n, D::CODES[1]);
     let outcome = Device::best().and_then(|device| device.default_context());
     let function = driver.disarm();
     assert!(n < FIRST_USE_CALLS || function.is_none(), "the first use makes more calls than are swept");
     if let Err(error) = outcome {
-        assert_clear(&error, &function.expect("nothing else fails"), D::CODES[1]);
+        assert_clear(&error, function.as_ref().expect("nothing else fails"), D::CODES[1]);
     }
-    let stream = Device::best().and_then(|device| device.default_context()).unwrap().default_stream();
+    let stream = match Device::best() {
+        Ok(device) => device.default_context().expect("a second attempt works").default_stream(),
+        // A driver that failed to start may stay so.
+        Err(error) => return assert_clear(&error, &function.expect("nothing else fails"), D::CODES[1]),
+    };
     assert_eq!(stream.upload(&[n]).and_then(|buffer| stream.download(&buffer)).unwrap(), [n]);
     let is_clean = || stream.context().trim_cache().map(|()| nothing(driver.beyond_pools())).unwrap();
     eventually(|| is_clean().is_ok());
