@@ -175,7 +175,24 @@ impl Device {
     /// As for [`hal::Device::open`].
     pub(crate) unsafe fn open_native(&self, source: hal::ContextSource) -> hal::Result<Arc<Native>> {
         // SAFETY: the caller's promise.
-        Native::open(|| unsafe { self.0.hal.open(source) })
+        self.taking_a_stream(|| Native::open(|| unsafe { self.0.hal.open(source) }))
+    }
+
+    /// Runs `attempt` once more if the driver has no stream left, since the pools of any context may hold some.
+    pub(crate) fn taking_a_stream<T>(&self, attempt: impl Fn() -> hal::Result<T>) -> hal::Result<T> {
+        attempt().or_else(|error| if self.relieve_stream_shortage(&error) { attempt() } else { Err(error) })
+    }
+
+    /// Empties every pool of streams if `error` could be for want of one, and returns whether it did.
+    pub(crate) fn relieve_stream_shortage(&self, error: &hal::Error) -> bool {
+        if error.kind() != ErrorKind::LimitExceeded {
+            return false;
+        }
+        crate::background::await_clean_up();
+        let contexts: Vec<_> = self.0.contexts.lock().values().cloned().collect();
+        let natives = contexts.iter().filter_map(|context| context.upgrade()?.native());
+        natives.chain(self.0.primary.get()).for_each(|native| native.destroy_idle_streams());
+        true
     }
 
     pub(crate) fn add_context(&self, context: &Arc<context::Inner>) {

@@ -18,5 +18,6 @@ mod contexts;
 mod discovery;
 mod faults;
 mod kernels;
+mod runtime;
 mod support;
 mod work;

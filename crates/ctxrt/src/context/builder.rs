@@ -181,7 +181,9 @@ impl ContextBuilder {
             let backing = open(&self)?;
             backing.native.fault.check()?;
             let tenant = Tenant::new(self.name.as_deref(), &backing.native);
-            let default_queue = Queue::new(&tenant, backing.native.stream(self.priority, backing.partition.clone())?)?;
+            let raw =
+                self.device.taking_a_stream(|| backing.native.stream(self.priority, backing.partition.clone()))?;
+            let default_queue = Queue::new(&tenant, raw)?;
             let inner = Arc::new(Inner {
                 arena: Arena::new(self.limits, tenant.capabilities, tenant.fault.clone()),
                 tenant,

@@ -159,7 +159,7 @@ impl Context {
 
     pub(crate) fn new_queue(&self, priority: Priority) -> hal::Result<Arc<Queue>> {
         let Backing { native, partition } = self.inner().backing.lock().clone().ok_or_else(closed)?;
-        Queue::new(self.tenant(), native.stream(priority, partition)?)
+        Queue::new(self.tenant(), self.device().taking_a_stream(|| native.stream(priority, partition.clone()))?)
     }
 
     pub(crate) fn priority(&self) -> Priority {

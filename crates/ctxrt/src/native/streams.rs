@@ -43,7 +43,8 @@ impl Native {
         });
         let (id, last_number) = match idle {
             Some(idle) => (idle.id, idle.last_number),
-            None => (self.create_stream(priority, partition.as_deref())?, 0),
+            // SAFETY: the partition is alive and of this context.
+            None => (unsafe { self.hal.create_stream(priority, partition.as_ref().map(|partition| partition.id)) }?, 0),
         };
         Ok(RawStream {
             native: self.clone(),
@@ -81,20 +82,11 @@ impl Native {
         Ok(Arc::new(Partition { native: self.clone(), id, units }))
     }
 
-    fn create_stream(&self, priority: Priority, partition: Option<&Partition>) -> hal::Result<hal::StreamId> {
-        // SAFETY: the partition is alive and of this context.
-        let create = || unsafe { self.hal.create_stream(priority, partition.map(|partition| partition.id)) };
-        create().or_else(|error| {
-            if error.kind() != hal::ErrorKind::LimitExceeded {
-                return Err(error);
-            }
-            // The driver has few streams, and the pool may hold some of another priority.
-            let idle = std::mem::take(&mut *self.idle_streams.lock());
-            // SAFETY: pooled streams are idle, and nobody else has them.
-            idle.into_iter().for_each(|stream| unsafe { self.hal.destroy_stream(stream.id) });
-            crate::background::await_clean_up();
-            create()
-        })
+    /// Gives the pool's streams back to the driver.
+    pub fn destroy_idle_streams(&self) {
+        let idle = std::mem::take(&mut *self.idle_streams.lock());
+        // SAFETY: pooled streams are idle, and nobody else has them.
+        idle.into_iter().for_each(|stream| unsafe { self.hal.destroy_stream(stream.id) });
     }
 }
 

@@ -68,6 +68,10 @@ impl Context {
         let unfinished = Unfinished(&stream.queue);
         let value = f(&stream)?;
         let graph = life::check().and_then(|()| unfinished.0.end_recording()).map(|ended| Graph::new(self, ended));
+        if let Err(error) = &graph {
+            // A graph may take one of the driver's streams. `f` cannot run again, but the next try can succeed.
+            self.device().relieve_stream_shortage(error);
+        }
         Ok((self.label(OPERATION, graph)?, value))
     }
 }
