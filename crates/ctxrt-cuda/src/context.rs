@@ -100,19 +100,8 @@ impl Context {
                 Command::Launch(ref launch) => launch::described(launch, 0, |kernel| {
                     stream.call(|raw| launch::queue(kernel, &launch.geometry, raw))
                 }),
-                Command::Copy { to, from, bytes } => {
-                    let on_devices = to.kind == MemoryKind::Device && from.kind == MemoryKind::Device;
-                    let (to, from) = (to.address, from.address);
-                    match if on_devices { self.memory.peers(to, from)? } else { None } {
-                        Some((to_context, from_context)) => {
-                            stream.call(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))
-                        }
-                        None => stream.call(|raw| sys::cuMemcpyAsync(to, from, bytes, raw)),
-                    }
-                }
-                Command::Write { to, data } => {
-                    stream.call(|raw| sys::cuMemcpyHtoDAsync(to.address, data.as_ptr(), data.len(), raw))
-                }
+                Command::Copy { to, from, bytes } => return self.memory.copy(stream, to, from, bytes),
+                Command::Write { to, data } => return self.memory.write(stream, to, data),
                 Command::Fill { to, pattern, width, count } => stream.call(|raw| match width {
                     1 => sys::cuMemsetD8Async(to.address, pattern as u8, count, raw),
                     2 => sys::cuMemsetD16Async(to.address, pattern as u16, count, raw),
@@ -243,8 +232,12 @@ unsafe impl hal::Context for Context {
     }
 
     unsafe fn destroy_stream(&self, stream: StreamId) {
-        // SAFETY: the id is live.
-        unsafe { destroy::<Stream>(stream.0) }
+        // SAFETY: the id is live, and the stream is idle.
+        unsafe {
+            let relay = object::<Stream>(stream.0).relay.get().copied();
+            destroy::<Stream>(stream.0);
+            relay.into_iter().for_each(|relay| self.memory.free(relay));
+        }
     }
 
     unsafe fn raw_stream(&self, stream: StreamId) -> Result<u64> {

@@ -1,8 +1,9 @@
 //! A checked launch in the driver's terms.
 
+use std::mem::MaybeUninit;
 use std::ptr::null;
 
-use ctxrt_hal::{Dim3, Geometry, Launch};
+use ctxrt_hal::{Dim3, Geometry, Launch, Parameter};
 use smallvec::SmallVec;
 
 use crate::status::Status;
@@ -15,8 +16,20 @@ const INLINE_PARAMETERS: usize = 256;
 #[inline]
 pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&KernelNode) -> T) -> T {
     let (arguments, size) = (launch.arguments.as_ptr(), launch.arguments.len());
-    let mut values = SmallVec::<[*const u8; INLINE_PARAMETERS]>::new();
-    values.extend(launch.parameters.iter().map(|parameter| arguments.wrapping_add(parameter.offset as usize)));
+    let address = |parameter: &Parameter| arguments.wrapping_add(parameter.offset as usize);
+    let mut inline = [const { MaybeUninit::uninit() }; INLINE_PARAMETERS];
+    let mut spilled = Vec::new();
+    let values = match launch.parameters.len() {
+        0 => null(),
+        1..=INLINE_PARAMETERS => {
+            inline.iter_mut().zip(launch.parameters).for_each(|(slot, parameter)| _ = slot.write(address(parameter)));
+            inline.as_ptr().cast()
+        }
+        _ => {
+            spilled.extend(launch.parameters.iter().map(address));
+            spilled.as_ptr()
+        }
+    };
     let packed = [
         sys::LAUNCH_PARAM_BUFFER_POINTER,
         arguments.expose_provenance(),
@@ -29,8 +42,8 @@ pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&Ker
         grid: axes(launch.geometry.grid),
         block: axes(launch.geometry.block),
         shared_memory: launch.geometry.shared_memory,
-        values: if values.is_empty() { null() } else { values.as_ptr() },
-        extra: if values.is_empty() && size > 0 { packed.as_ptr() } else { null() },
+        values,
+        extra: if values.is_null() && size > 0 { packed.as_ptr() } else { null() },
         library_kernel: 0,
         context,
     })

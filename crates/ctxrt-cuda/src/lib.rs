@@ -10,6 +10,7 @@
 
 mod binding;
 mod context;
+mod copy;
 mod device;
 mod graph;
 mod image;

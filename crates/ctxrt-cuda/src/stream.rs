@@ -1,8 +1,8 @@
 //! A stream: its commands, its completion number and its capture.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use ctxrt_hal::{Error, ErrorKind, EventDriver, EventTimeline, Ownership, Result};
+use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, EventTimeline, Ownership, Result};
 use parking_lot::RwLock;
 
 use crate::binding::{Native, Relaxed};
@@ -18,6 +18,8 @@ pub struct Stream {
     pub raw: Handle,
     pub timeline: EventTimeline,
     pub partition: Option<Arc<Partition>>,
+    /// Device memory through which copies between two host ranges go. Made at first need.
+    pub relay: OnceLock<Allocation>,
     ownership: Ownership,
     event_flags: u32,
     /// Querying a stream ruins its capture, so queries hold this lock.
@@ -64,6 +66,7 @@ impl Stream {
             raw,
             timeline: EventTimeline::default(),
             partition,
+            relay: OnceLock::new(),
             ownership,
             event_flags,
             capturing: false.into(),
@@ -85,6 +88,10 @@ impl Stream {
             // SAFETY: the timeline keeps the event alive during this call.
             self.call(|stream| unsafe { sys::cuStreamWaitEvent(stream, event as Handle, 0) })?.check()
         })
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        *self.capturing.read_recursive()
     }
 
     pub fn begin_capture(&self) -> Result<()> {

@@ -1,0 +1,76 @@
+//! Queuing copies.
+//!
+//! The driver makes a copy between two host ranges on the calling thread, after waiting for the stream, whichever of
+//! its functions is asked. Such a copy therefore goes out to the device and back.
+
+use ctxrt_hal::{ErrorKind, MemoryKind, Place, Result};
+
+use crate::memory::Memory;
+use crate::stream::Stream;
+use crate::sys;
+
+/// At least the largest write.
+const RELAY_BYTES: usize = 1 << 20;
+
+impl Memory {
+    /// # Safety
+    /// Both ranges lie in live allocations, and nothing else queues work on the stream meanwhile.
+    #[inline]
+    pub unsafe fn copy(&self, stream: &Stream, to: Place, from: Place, bytes: usize) -> Result<()> {
+        let (kinds, to, from) = ((to.kind, from.kind), to.address, from.address);
+        // SAFETY: as the caller promises. The relay belongs to this stream, which orders its uses.
+        unsafe {
+            if kinds == (MemoryKind::Device, MemoryKind::Device)
+                && let Some((to_context, from_context)) = self.peers(to, from)?
+            {
+                return stream
+                    .call(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))?
+                    .check();
+            }
+            if kinds == (MemoryKind::Pinned, MemoryKind::Pinned)
+                && let Some(relay) = self.relay(stream)?
+            {
+                return (0..bytes).step_by(RELAY_BYTES).try_for_each(|offset| {
+                    let piece = RELAY_BYTES.min(bytes - offset);
+                    queue(stream, relay, from + offset as u64, piece)?;
+                    queue(stream, to + offset as u64, relay, piece)
+                });
+            }
+            queue(stream, to, from, bytes)
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::copy`].
+    #[inline]
+    pub unsafe fn write(&self, stream: &Stream, to: Place, data: &[u8]) -> Result<()> {
+        let relay = if to.kind == MemoryKind::Pinned { self.relay(stream)? } else { None };
+        let first = relay.unwrap_or(to.address);
+        // SAFETY: as the caller promises. The driver has read pageable memory when it returns.
+        unsafe {
+            stream.call(|raw| sys::cuMemcpyHtoDAsync(first, data.as_ptr(), data.len(), raw))?.check()?;
+            relay.map_or(Ok(()), |relay| queue(stream, to.address, relay, data.len()))
+        }
+    }
+
+    /// `None` where the copy is made directly: in a capture, which waits for nothing, and on a full device.
+    #[cold]
+    fn relay(&self, stream: &Stream) -> Result<Option<u64>> {
+        if stream.is_capturing() {
+            return Ok(None);
+        }
+        if stream.relay.get().is_none() {
+            match self.allocate(MemoryKind::Device, RELAY_BYTES) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                allocated => _ = stream.relay.set(allocated?),
+            }
+        }
+        Ok(stream.relay.get().map(|relay| relay.address))
+    }
+}
+
+#[inline]
+unsafe fn queue(stream: &Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
+    // SAFETY: the caller's ranges lie in live allocations.
+    stream.call(|raw| unsafe { sys::cuMemcpyAsync(to, from, bytes, raw) })?.check()
+}
