@@ -62,6 +62,7 @@ mod module;
 mod native;
 mod protocol;
 mod queue;
+mod spin;
 mod stream;
 mod trace;
 mod transfer;

@@ -17,12 +17,12 @@ pub static CALLBACKS: Pool = Pool::new("ctxrt-callback", 256, SPIN);
 /// Hands held work to the driver, which blocks while a stream's queue is full.
 pub static RELEASERS: Pool = Pool::new("ctxrt-release", 64, SPIN);
 /// Shares the host's side of large copies.
-pub static COPIERS: Pool = Pool::new("ctxrt-copy", 15, SPIN);
+pub static COPIERS: Pool = Pool::new("ctxrt-copy", 15, Duration::ZERO);
 /// Destroys native objects, which can wait for the whole device.
 static CLEANERS: Pool = Pool::new("ctxrt-cleanup", 4, Duration::ZERO);
 
 /// How long a thread stays awake after its last job. Waking one costs more than a short kernel takes.
-const SPIN: Duration = Duration::from_micros(200);
+pub const SPIN: Duration = Duration::from_micros(200);
 
 thread_local! {
     static MAY_BLOCK: Cell<bool> = const { Cell::new(false) };

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::hal;
 
@@ -62,27 +61,6 @@ impl Pool {
         if grow && std::thread::Builder::new().name(self.name.into()).spawn(|| self.serve()).is_err() {
             self.state.lock().threads -= 1;
         }
-    }
-
-    /// Runs `job` on this thread, and on up to `helpers` others that start before this one has finished it.
-    pub fn share(&'static self, helpers: usize, job: &(dyn Fn() + Sync)) {
-        type Loan = RwLock<Option<&'static (dyn Fn() + Sync)>>;
-        struct Recall(Arc<Loan>);
-        impl Drop for Recall {
-            fn drop(&mut self) {
-                *self.0.write() = None;
-            }
-        }
-        if helpers == 0 {
-            return job();
-        }
-        // SAFETY: helpers use the reference only under the read lock, and `Recall` takes it away before this returns.
-        let lent = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(job) };
-        let recall = Recall(Arc::new(RwLock::new(Some(lent))));
-        for loan in std::iter::repeat_n(recall.0.clone(), helpers) {
-            self.spawn(move || loan.try_read().iter().flat_map(|job| job.iter()).for_each(|job| job()));
-        }
-        job();
     }
 
     pub fn await_idle(&self, patience: Duration) {

@@ -15,4 +15,4 @@ pub(crate) use buffer::byte_size;
 pub use guard::{ReadGuard, WriteGuard};
 pub use region::{Region, Use, View};
 pub use slice::{Slice, SliceMut, Unordered};
-pub use tracker::{Admission, Mode};
+pub use tracker::{Admission, Claim, Mode};

@@ -1,6 +1,7 @@
 //! Moving bytes: between buffers, and between a buffer and the caller's own memory.
 
 mod copy;
+mod crew;
 mod fill;
 mod pageable;
 mod staging;

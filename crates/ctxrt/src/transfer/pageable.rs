@@ -5,42 +5,46 @@
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
+use super::crew::{Copying, Stores};
 use super::staging::{LARGE_SLOT, SMALL_SLOT, Taken};
 use crate::Stream;
-use crate::background::COPIERS;
 use crate::error::timed_out;
 use crate::hal::{self, Command};
-use crate::memory::{Mode, View};
-use crate::native::Native;
-use crate::queue::{Point, Work, in_callback};
+use crate::memory::{Claim, Mode, View};
+use crate::native::{Native, RawStream};
+use crate::queue::{Point, Work};
 
 /// Up to this size a copy uses small chunks, so that the host's and the device's shares of it overlap.
 const SMALL_CHUNKS_UP_TO: usize = 4 << 20;
-/// Each thread gets at least this much.
-const BYTES_PER_THREAD: usize = 256 << 10;
-/// Chunks that one thread has under way.
-const DEPTH: usize = 2;
-
-static MAX_THREADS: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from).min(12));
+/// A download of this size would only push other data out of the cache.
+const STREAMING_FROM: usize = 16 << 20;
+/// Chunks that the host has under way, and as many for the device.
+const DEPTH: usize = 3;
 
 struct Transfer<'a> {
     stream: &'a Stream,
-    native: Arc<Native>,
+    native: &'a Native,
     buffer: View<'a>,
     mode: Mode,
     claimed: bool,
+    _claim: Option<Claim<'a>>,
     deadline: Option<Instant>,
     chunk: usize,
-    next_offset: AtomicUsize,
+    /// Where the first chunk that has no slot yet begins.
+    next_offset: usize,
     /// Ends when everything that the copy waits for has. Queued only when slots run short.
-    start: OnceLock<hal::Result<Point>>,
-    caught_up: AtomicBool,
-    failure: OnceLock<hal::Error>,
+    start: Option<Point>,
+    caught_up: bool,
+}
+
+/// A part of the buffer, and its slot.
+struct Chunk<'a> {
+    taken: Taken<'a>,
+    offset: usize,
+    bytes: usize,
 }
 
 /// Queues a write of `data`, which has been read when this returns. The caller may have `claimed` the buffer.
@@ -58,7 +62,7 @@ pub fn upload(stream: &Stream, to: View<'_>, data: &[u8], claimed: bool) -> hal:
         let (commands, uses) = ([Command::Write { to: to.place(), data }], [to.used(Mode::Write)]);
         return stream.queue.submit(Work { claimed, ..Work::new(&commands, &uses) }).map(drop);
     }
-    Transfer::run(stream, to, Mode::Write, claimed, &|transfer| transfer.upload_chunks(data))
+    Transfer::new(stream, &stream.queue.raw()?, to, Mode::Write, claimed)?.upload(data)
 }
 
 /// Waits for the buffer's bytes and initialises `data`, of the same size, with them.
@@ -67,105 +71,110 @@ pub fn download(stream: &Stream, from: View<'_>, data: &mut [MaybeUninit<u8>]) -
     if data.is_empty() {
         return Ok(());
     }
-    let destination = data.as_mut_ptr().expose_provenance();
-    // SAFETY: `data` is borrowed, and as large as the buffer, until every thread of `run` has returned.
-    Transfer::run(stream, from, Mode::Read, false, &|transfer| unsafe { transfer.download_chunks(destination) })
+    Transfer::new(stream, &stream.queue.raw()?, from, Mode::Read, false)?.download(data)
 }
 
 impl<'a> Transfer<'a> {
-    fn run(
+    fn new(
         stream: &'a Stream,
+        raw: &'a Arc<RawStream>,
         buffer: View<'a>,
         mode: Mode,
         claimed: bool,
-        copy_chunks: &(dyn Fn(&Transfer<'_>) -> hal::Result<()> + Sync),
-    ) -> hal::Result<()> {
+    ) -> hal::Result<Self> {
         let deadline = stream.deadline();
         let chunk = if buffer.bytes <= SMALL_CHUNKS_UP_TO { SMALL_SLOT } else { LARGE_SLOT };
         let claim = (buffer.bytes > chunk && !claimed).then(|| buffer.region.claim(mode, deadline)).transpose()?;
-        let transfer = Transfer {
+        Ok(Self {
             stream,
-            native: stream.queue.raw()?.native.clone(),
+            native: &raw.native,
             buffer,
             mode,
             claimed: claimed || claim.is_some(),
+            _claim: claim,
             deadline,
             chunk,
-            next_offset: 0.into(),
-            start: OnceLock::new(),
-            caught_up: false.into(),
-            failure: OnceLock::new(),
-        };
-        // Only the callback's own thread can tell that a wait of the callback would never end.
-        let threads = (buffer.bytes / BYTES_PER_THREAD).min(*MAX_THREADS);
-        let helpers = if threads > 1 && !in_callback() { threads - 1 } else { 0 };
-        COPIERS.share(helpers, &|| {
-            if let Err(error) = copy_chunks(&transfer) {
-                transfer.failure.get_or_init(|| error);
-            }
-        });
-        transfer.failure.into_inner().map_or(Ok(()), Err)
+            next_offset: 0,
+            start: None,
+            caught_up: false,
+        })
     }
 
-    fn upload_chunks(&self, data: &[u8]) -> hal::Result<()> {
-        let mut under_way = VecDeque::new();
-        while let Some((offset, bytes)) = self.next_chunk() {
-            // A stream that is behind may queue as far as its share of the slots goes, without blocking the caller.
-            if under_way.len() == DEPTH
-                && let Some(oldest) = under_way.pop_front().filter(|_| self.caught_up.load(Ordering::Relaxed))
+    fn upload(&mut self, data: &[u8]) -> hal::Result<()> {
+        // In each pair the copy comes first, so that it is complete before its slot is let go.
+        let (mut filling, mut queued) = (VecDeque::<(Copying, Chunk<'_>)>::new(), VecDeque::new());
+        loop {
+            while filling.len() < DEPTH
+                && let Some(chunk) = self.next_chunk(filling.is_empty())?
             {
-                Point::await_end(&oldest, self.deadline)?;
+                let from = data[chunk.offset..][..chunk.bytes].as_ptr();
+                // SAFETY: the slot is at least a chunk long and ours alone, and `filling` is dropped before `data`.
+                let copying =
+                    unsafe { Copying::start(chunk.taken.host, from, chunk.bytes, data.len(), Stores::Cached) };
+                filling.push_back((copying, chunk));
             }
-            let mut taken = self.take_slot()?;
-            let source = &data[offset..offset + bytes];
-            // SAFETY: the slot is at least a chunk long, and neither the device nor another thread uses it.
-            unsafe { taken.host.copy_from_nonoverlapping(source.as_ptr(), bytes) };
-            let point = self.queue_chunk(&mut taken, offset, bytes)?;
-            if self.buffer.bytes > self.chunk {
-                under_way.push_back(point);
+            let Some((copying, mut chunk)) = filling.pop_front() else { return Ok(()) };
+            drop(copying);
+            queued.push_back(self.queue_chunk(&mut chunk)?);
+            drop(chunk);
+            // A stream that is behind may queue as far as its share of the slots goes, without blocking the caller.
+            if queued.len() > DEPTH
+                && let Some(oldest) = queued.pop_front().filter(|_| self.caught_up)
+            {
+                oldest.await_end(self.deadline)?;
             }
         }
-        Ok(())
     }
 
-    /// # Safety
-    /// `destination` is the exposed address of writable memory of the buffer's size, which only this transfer uses.
-    unsafe fn download_chunks(&self, destination: usize) -> hal::Result<()> {
-        let mut under_way = smallvec::SmallVec::<[_; DEPTH]>::new();
+    fn download(&mut self, data: &mut [MaybeUninit<u8>]) -> hal::Result<()> {
+        let (to, total) = (data.as_mut_ptr().cast::<u8>(), data.len());
+        let stores = if total >= STREAMING_FROM { Stores::Streaming } else { Stores::Cached };
+        let drain = |chunk: &Chunk<'_>| {
+            // SAFETY: callers pass a chunk that has arrived, and drop the result before the chunk and before returning.
+            unsafe { Copying::start(to.add(chunk.offset), chunk.taken.host, chunk.bytes, total, stores) }
+        };
+        if total <= self.chunk
+            && let Some(mut chunk) = self.next_chunk(true)?
+        {
+            return self.queue_chunk(&mut chunk)?.wait(self.deadline).map(|()| drop(drain(&chunk)));
+        }
+        let (mut queued, mut draining) = (VecDeque::<(Point, Chunk<'_>)>::new(), VecDeque::new());
         loop {
-            while under_way.len() < DEPTH && self.next_offset.load(Ordering::Relaxed) < self.buffer.bytes {
-                // Waiting for a slot while holding one could deadlock with other threads that do the same.
-                let taken = if under_way.is_empty() { Some(self.take_slot()?) } else { self.try_slot()? };
-                let Some(mut taken) = taken else { break };
-                let Some((offset, bytes)) = self.next_chunk() else { break };
-                let point = self.queue_chunk(&mut taken, offset, bytes)?;
-                under_way.push((taken, point, offset, bytes));
+            while queued.len() < DEPTH
+                && let Some(mut chunk) = self.next_chunk(queued.is_empty() && draining.is_empty())?
+            {
+                queued.push_back((self.queue_chunk(&mut chunk)?, chunk));
             }
-            if under_way.is_empty() {
+            // This thread waits for the device only when it has nothing to copy.
+            let hand_over = |(point, _): &(Point, _)| draining.is_empty() || (draining.len() < DEPTH && point.poll());
+            if queued.front().is_some_and(hand_over)
+                && let Some((point, chunk)) = queued.pop_front()
+            {
+                point.wait(self.deadline)?;
+                self.caught_up = true;
+                draining.push_back((drain(&chunk), chunk));
+            } else if draining.pop_front().is_none() {
                 return Ok(());
             }
-            let (taken, point, offset, bytes) = under_way.remove(0);
-            point.wait(self.deadline)?;
-            self.caught_up.store(true, Ordering::Relaxed);
-            // SAFETY: the copy into the slot has ended, and each chunk of the destination is given to one thread.
-            unsafe {
-                std::ptr::with_exposed_provenance_mut::<u8>(destination + offset)
-                    .copy_from_nonoverlapping(taken.host, bytes)
-            };
         }
     }
 
-    fn next_chunk(&self) -> Option<(usize, usize)> {
-        let offset = self.next_offset.fetch_add(self.chunk, Ordering::Relaxed);
-        (offset < self.buffer.bytes && self.failure.get().is_none())
-            .then(|| (offset, self.chunk.min(self.buffer.bytes - offset)))
+    /// The next chunk, if one is left and a slot is free. A thread that holds a slot must not `wait` for another,
+    /// which could deadlock with other threads that do the same.
+    fn next_chunk(&mut self, wait: bool) -> hal::Result<Option<Chunk<'a>>> {
+        let (offset, bytes) = (self.next_offset, self.chunk.min(self.buffer.bytes - self.next_offset));
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let taken = if wait { Some(self.take_slot()?) } else { self.native.try_stage(self.chunk, self.caught_up)? };
+        self.next_offset += if taken.is_some() { bytes } else { 0 };
+        Ok(taken.map(|taken| Chunk { taken, offset, bytes }))
     }
 
-    fn queue_chunk(&self, taken: &mut Taken<'_>, offset: usize, bytes: usize) -> hal::Result<Point> {
-        let piece = self.buffer.piece(offset, bytes);
-        let (to, from) =
-            if self.mode == Mode::Write { (piece.place(), taken.place) } else { (taken.place, piece.place()) };
-        let queued = self.submit(Command::Copy { to, from, bytes }, self.buffer.bytes > self.chunk);
+    fn queue_chunk(&self, Chunk { taken, offset, bytes }: &mut Chunk<'_>) -> hal::Result<Point> {
+        let piece = self.buffer.piece(*offset, *bytes).place();
+        let (to, from) = if self.mode == Mode::Write { (piece, taken.place) } else { (taken.place, piece) };
+        let queued = self.submit(Command::Copy { to, from, bytes: *bytes }, self.buffer.bytes > self.chunk);
         // A failure may have come after the copy was queued.
         taken.slot.last = Some(queued.clone().unwrap_or_else(|_| self.stream.queue.last()));
         queued
@@ -176,21 +185,19 @@ impl<'a> Transfer<'a> {
         self.stream.queue.submit_point(Work { mark, claimed: self.claimed, ..Work::new(&commands, &uses) })
     }
 
-    fn try_slot(&self) -> hal::Result<Option<Taken<'_>>> {
-        self.native.try_stage(self.chunk, self.caught_up.load(Ordering::Relaxed))
-    }
-
-    fn take_slot(&self) -> hal::Result<Taken<'_>> {
-        let mut taken = None;
+    fn take_slot(&mut self) -> hal::Result<Taken<'a>> {
+        let (mut taken, native) = (None, self.native);
         hal::poll_until(self.deadline, || {
-            taken = self.try_slot()?;
-            if taken.is_none() && !self.caught_up.load(Ordering::Relaxed) {
-                let start =
-                    self.start.get_or_init(|| self.submit(Command::Nothing, true)).as_ref().map_err(Clone::clone)?;
+            taken = native.try_stage(self.chunk, self.caught_up)?;
+            if taken.is_none() && !self.caught_up {
+                let start = match self.start.take() {
+                    Some(start) => start,
+                    None => self.submit(Command::Nothing, true)?,
+                };
                 start.refuse_deadlock()?;
-                self.caught_up.fetch_or(start.poll(), Ordering::Relaxed);
+                self.caught_up = self.start.insert(start).poll();
             }
-            self.native.fault.check().map(|()| taken.is_some())
+            native.fault.check().map(|()| taken.is_some())
         })?;
         taken.map_or_else(timed_out, Ok)
     }

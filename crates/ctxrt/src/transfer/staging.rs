@@ -10,8 +10,8 @@ use crate::native::Native;
 use crate::queue::Point;
 use crate::{MemoryKind, hal};
 
-pub const SMALL_SLOT: usize = 128 << 10;
-pub const LARGE_SLOT: usize = 1 << 20;
+pub const SMALL_SLOT: usize = 256 << 10;
+pub const LARGE_SLOT: usize = 2 << 20;
 
 const DEFAULT_MIB: usize = 64;
 const SIZE_VARIABLE: &str = "CTXRT_STAGING_MIB";
@@ -41,8 +41,8 @@ impl Staging {
         let mib = match std::env::var_os(SIZE_VARIABLE).filter(|value| !value.is_empty()) {
             None => DEFAULT_MIB,
             Some(value) => match value.to_str().and_then(|value| value.parse().ok()) {
-                Some(mib @ 4..=4096) => mib,
-                _ => return invalid(format!("{SIZE_VARIABLE} is {value:?}, and must be a number from 4 to 4096")),
+                Some(mib @ 8..=4096) => mib,
+                _ => return invalid(format!("{SIZE_VARIABLE} is {value:?}, and must be a number from 8 to 4096")),
             },
         };
         let small_bytes = mib.div_ceil(8) << 20;
@@ -67,8 +67,9 @@ impl Native {
         let mut has_ended = |last: &Point| {
             if std::mem::replace(&mut asked, last.queue.id) == last.queue.id { last.has_ended() } else { last.poll() }
         };
+        // Pinning takes a millisecond, so a slot that has memory is worth asking the driver about.
         let free = unheld()
-            .find(|slot| slot.last.as_ref().is_none_or(Point::has_ended))
+            .find(|slot| slot.memory.is_some() && slot.last.as_ref().is_none_or(Point::has_ended))
             .or_else(|| unheld().find(|slot| slot.last.as_ref().is_none_or(&mut has_ended)));
         let Some(mut slot) = free else { return Ok(None) };
         let memory = match slot.memory {

@@ -1,0 +1,188 @@
+//! Threads that share the host's side of large copies.
+//!
+//! They only move bytes. The calling thread alone takes staging slots and talks to the stream, so helpers contend for
+//! nothing but pieces, and it copies whatever they have not, so it never waits for one to wake.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use crate::background::{COPIERS, SPIN};
+use crate::spin::{SpinLock, spin_until};
+
+/// More threads than this fill neither the memory nor the link any better.
+const MAX_HELPERS: usize = 12;
+const MIN_PIECE: usize = 32 << 10;
+const PIECES: usize = 16;
+/// A transfer of this size lasts long enough for a sleeping helper to wake and be of use.
+const WORTH_WAKING: usize = 1 << 20;
+
+/// Leaves a core for the caller.
+static HELPER_LIMIT: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1).min(MAX_HELPERS));
+
+static BOARD: SpinLock<Board> = SpinLock::new(Board { jobs: VecDeque::new(), last_post: None });
+/// `jobs.len()`, for helpers that spin without the lock.
+static POSTED: AtomicUsize = AtomicUsize::new(0);
+/// Helpers that are awake, or have been called.
+static HELPERS: AtomicUsize = AtomicUsize::new(0);
+
+struct Board {
+    jobs: VecDeque<Arc<Job>>,
+    last_post: Option<Instant>,
+}
+
+/// How the bytes are written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stores {
+    Cached,
+    /// Past the cache, which spares reading what is about to be overwritten.
+    Streaming,
+}
+
+/// The addresses have exposed provenance.
+struct Job {
+    to: usize,
+    from: usize,
+    bytes: usize,
+    stores: Stores,
+    claimed: AtomicUsize,
+    copied: AtomicUsize,
+}
+
+/// A copy that helpers may be working on. Dropping it completes it.
+pub struct Copying(Option<Arc<Job>>);
+
+impl Copying {
+    /// Starts one chunk of a transfer of `total` bytes.
+    ///
+    /// # Safety
+    /// The ranges do not overlap, are valid, and are not otherwise used until the result is dropped, which it must be.
+    pub unsafe fn start(to: *mut u8, from: *const u8, bytes: usize, total: usize, stores: Stores) -> Self {
+        let wanted = (total / (2 * MIN_PIECE)).saturating_sub(1).min(*HELPER_LIMIT);
+        if wanted == 0 {
+            // SAFETY: as the caller promises.
+            unsafe { copy(to, from, bytes, stores) };
+            return Self(None);
+        }
+        let (to, from) = (to.expose_provenance(), from.expose_provenance());
+        let (job, now) =
+            (Arc::new(Job { to, from, bytes, stores, claimed: 0.into(), copied: 0.into() }), Instant::now());
+        let previous = {
+            let mut board = BOARD.lock();
+            board.jobs.push_back(job.clone());
+            POSTED.store(board.jobs.len(), Ordering::Relaxed);
+            board.last_post.replace(now)
+        };
+        // Smaller transfers get helpers only while they follow one another closely.
+        if total >= WORTH_WAKING || (bytes == total && previous.is_some_and(|previous| now - previous < SPIN)) {
+            recruit(wanted);
+        }
+        Self(Some(job))
+    }
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        if let Some(job) = &self.0 {
+            job.work();
+            spin_until(|| job.copied.load(Ordering::Acquire) == job.bytes);
+        }
+    }
+}
+
+impl Job {
+    /// Copies pieces until all are claimed. Whoever claims the last takes the job off the board.
+    fn work(&self) {
+        let piece = (self.bytes / PIECES).max(MIN_PIECE).next_multiple_of(MIN_PIECE);
+        loop {
+            let offset = self.claimed.fetch_add(piece, Ordering::Relaxed);
+            let Some(left @ 1..) = self.bytes.checked_sub(offset) else { return };
+            if left <= piece {
+                let mut board = BOARD.lock();
+                board.jobs.retain(|job| !std::ptr::eq(&**job, self));
+                POSTED.store(board.jobs.len(), Ordering::Relaxed);
+            }
+            let to = std::ptr::with_exposed_provenance_mut(self.to + offset);
+            // SAFETY: each piece is claimed once, and `Copying` keeps the ranges until every piece is counted.
+            unsafe { copy(to, std::ptr::with_exposed_provenance(self.from + offset), left.min(piece), self.stores) };
+            self.copied.fetch_add(left.min(piece), Ordering::Release);
+        }
+    }
+}
+
+/// Calls one more helper if there are fewer than `wanted`. Each calls two more, so the caller pays for one wake-up.
+fn recruit(wanted: usize) {
+    if HELPERS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |awake| (awake < wanted).then_some(awake + 1)).is_ok()
+    {
+        COPIERS.spawn(move || {
+            recruit(wanted);
+            recruit(wanted);
+            help();
+            HELPERS.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+}
+
+/// Works until no job has come for a while.
+fn help() {
+    let mut idle_since = Instant::now();
+    while idle_since.elapsed() < SPIN {
+        let job = (POSTED.load(Ordering::Relaxed) > 0).then(|| BOARD.try_lock()?.jobs.front().cloned()).flatten();
+        match job {
+            Some(job) => {
+                job.work();
+                idle_since = Instant::now();
+            }
+            None => std::thread::yield_now(),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    #[cfg(target_arch = "x86_64")]
+    if stores == Stores::Streaming {
+        use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
+        const LINE: usize = 64;
+        const PAGE: usize = 4096;
+        let head = (to.addr().wrapping_neg() % LINE).min(bytes);
+        let tail = head + (bytes - head) / LINE * LINE;
+        // SAFETY: the three parts make up the ranges, the streaming stores are aligned, and the fence orders them before
+        // whatever tells another thread that the copy is done. A prefetch cannot fault.
+        return unsafe {
+            to.copy_from_nonoverlapping(from, head);
+            for line in (head..tail).step_by(LINE) {
+                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + PAGE).cast());
+                for offset in (line..line + LINE).step_by(size_of::<__m128i>()) {
+                    _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast()));
+                }
+            }
+            _mm_sfence();
+            to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
+        };
+    }
+    let _ = stores;
+    // SAFETY: as the caller promises.
+    unsafe { to.copy_from_nonoverlapping(from, bytes) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_and_alignment_is_copied_and_nothing_beside_it() {
+        let source: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8 + 1).collect();
+        for stores in [Stores::Cached, Stores::Streaming] {
+            for (start, bytes) in [(0, 1), (3, 63), (61, 200), (1, MIN_PIECE), (0, 2 * MIN_PIECE), (17, 299_000)] {
+                let mut target = vec![0; start + bytes + 64];
+                // SAFETY: both vectors hold the ranges, and the copy is dropped at once.
+                drop(unsafe { Copying::start(target[start..].as_mut_ptr(), source.as_ptr(), bytes, 1 << 30, stores) });
+                assert!(target == [&vec![0; start], &source[..bytes], &[0; 64]].concat(), "{bytes} from {start}");
+            }
+        }
+    }
+}
