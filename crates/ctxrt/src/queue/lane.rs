@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,9 @@ use crate::{Context, ErrorKind, Result, hal, life, trace};
 /// The bounds of one context, so that it cannot take the whole pool or the host's memory.
 const MAX_RUNNING: usize = 32;
 const MAX_PENDING: usize = 65_536;
+
+/// How long a callback's own thread watches for the work before it, until it leaves that to the poller.
+const VIGIL: Duration = Duration::from_micros(30);
 
 thread_local! {
     static RUNNING: RefCell<Option<Arc<Queue>>> = const { RefCell::new(None) };
@@ -34,8 +38,10 @@ struct Callback {
 
 #[derive(Default)]
 pub struct Lane {
-    /// The callbacks that are due, and whether a thread has been asked to run them.
+    /// The callbacks that are due (the first may be ahead of its work), and whether a thread has been asked to run them.
     due: Mutex<(VecDeque<Callback>, bool)>,
+    /// Callbacks that have been added and have not begun to run.
+    waiting: AtomicUsize,
     last_finished_task: AtomicU64,
     /// What the running callback is blocked on.
     pub(super) waiting_for: Mutex<Option<Point>>,
@@ -111,7 +117,12 @@ impl Queue {
             self.issued.store(number, Ordering::Release);
         }
         let (queue, callback) = (self.clone(), Callback { context: context.clone(), after, task, run: run.take() });
-        self.watch(after, Box::new(move || queue.make_due(callback)));
+        // Handing over from the poller takes a good part of a short kernel's time, so the first in line goes ahead.
+        if self.lane.waiting.fetch_add(1, Ordering::AcqRel) == 0 && self.is_released(after) {
+            queue.make_due(callback);
+        } else {
+            self.watch(after, Box::new(move || queue.make_due(callback)));
+        }
         Ok(())
     }
 
@@ -123,6 +134,10 @@ impl Queue {
                 return;
             }
         }
+        self.ask_for_turn();
+    }
+
+    fn ask_for_turn(self: Arc<Self>) {
         let tenant = self.tenant.clone();
         let mut turns = tenant.lanes.turns.lock();
         if turns.0 == MAX_RUNNING {
@@ -137,20 +152,43 @@ impl Queue {
     fn serve_lanes(self: Arc<Self>) {
         let (tenant, mut queue) = (self.tenant.clone(), self);
         while !life::exiting() {
-            let callback = queue.lane.due.lock().0.pop_front();
-            if let Some(callback) = callback {
-                queue.run_callback(callback);
-            }
-            let more = {
-                let mut due = queue.lane.due.lock();
-                due.1 = !due.0.is_empty();
-                due.1
-            };
+            let more = queue.take_turn();
             let mut turns = tenant.lanes.turns.lock();
             turns.1.extend(more.then_some(queue));
             let Some(next) = turns.1.pop_front() else { return turns.0 -= 1 };
             queue = next;
         }
+    }
+
+    /// Runs the first callback, and returns whether the lane needs another turn now.
+    fn take_turn(self: &Arc<Self>) -> bool {
+        let callback = self.lane.due.lock().0.pop_front();
+        if let Some(callback) = callback {
+            if !self.ends_soon(callback.after) {
+                // The lane stays taken, so later callbacks line up behind this one.
+                let (queue, after) = (self.clone(), callback.after);
+                self.lane.due.lock().0.push_front(callback);
+                self.watch(after, Box::new(|| queue.ask_for_turn()));
+                return false;
+            }
+            self.lane.waiting.fetch_sub(1, Ordering::AcqRel);
+            self.run_callback(callback);
+        }
+        let mut due = self.lane.due.lock();
+        due.1 = !due.0.is_empty();
+        due.1
+    }
+
+    /// Whether the work up to `number` ends, or the context faults, within the vigil.
+    fn ends_soon(&self, number: u64) -> bool {
+        let is_over = || self.has_ended(number) || self.tenant.fault.check().is_err();
+        if !is_over()
+            && let Some(_pass) = life::background_pass()
+        {
+            let end = Instant::now() + VIGIL;
+            while self.poll().is_ok() && !is_over() && Instant::now() < end {}
+        }
+        is_over()
     }
 
     fn run_callback(self: &Arc<Self>, Callback { context, after, task, run }: Callback) {
