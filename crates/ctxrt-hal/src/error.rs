@@ -90,6 +90,11 @@ impl Error {
         self
     }
 
+    #[cold]
+    fn repeated(&self) -> Self {
+        self.clone()
+    }
+
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -136,6 +141,9 @@ impl FaultLatch {
     /// Fails with the first fault, if there was one. Costs one atomic load.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.0.get().map_or(Ok(()), |fault| Err(fault.clone()))
+        match self.0.get() {
+            None => Ok(()),
+            Some(fault) => Err(fault.repeated()),
+        }
     }
 }

@@ -50,6 +50,8 @@ struct Marks {
 pub struct EventTimeline {
     submitted: AtomicU64,
     ended: AtomicU64,
+    /// The highest number that has had a mark.
+    marked: AtomicU64,
     marks: Mutex<Marks>,
 }
 
@@ -149,6 +151,7 @@ impl EventTimeline {
             let mut marks = self.marks.lock();
             let index = marks.pending.partition_point(|other| other.number <= mark.number);
             marks.pending.insert(index, mark.clone());
+            self.marked.fetch_max(mark.number, Ordering::Relaxed);
         }
         if pending % PRUNE_INTERVAL == PRUNE_INTERVAL - 1 {
             self.prune(driver)?;
@@ -173,7 +176,12 @@ impl EventTimeline {
     }
 
     fn advance(&self, number: u64) -> u64 {
-        let ended = self.ended.fetch_max(number, Ordering::AcqRel).max(number);
+        let before = self.ended.fetch_max(number, Ordering::AcqRel);
+        let ended = before.max(number);
+        // A mark that this misses in a race is recycled with the next one.
+        if self.marked.load(Ordering::Relaxed) <= before {
+            return ended;
+        }
         let mut marks = self.marks.lock();
         let passed = marks.pending.partition_point(|mark| mark.number <= ended);
         let Marks { pending, spare } = &mut *marks;

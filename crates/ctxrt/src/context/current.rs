@@ -71,7 +71,9 @@ impl Stack {
     /// Takes an entry out. What it displaced is restored now, or by the next entry above it on the same driver.
     #[inline]
     fn remove(&mut self, index: usize) -> Entry {
-        let entry = self.entries.remove(index);
+        // `remove` calls `memmove` even for the top entry.
+        let is_top = index + 1 == self.entries.len();
+        let entry = if is_top { self.entries.swap_remove(index) } else { self.entries.remove(index) };
         if let (Some(displaced), Some((native, driver))) = (entry.displaced, entry.lease.binds()) {
             let same_driver = |above: &&mut Entry| {
                 above.displaced.is_some() && above.lease.binds().is_some_and(|(_, other)| other == driver)

@@ -6,10 +6,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
-
 use super::{Context, Inner};
 use crate::native::Native;
+use crate::spin::SpinLock;
 
 const GROUPS: usize = 32;
 
@@ -21,7 +20,7 @@ pub struct Handle {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Slot(Mutex<Option<Arc<Lease>>>);
+struct Slot(SpinLock<Option<Arc<Lease>>>);
 
 #[repr(align(128))]
 pub struct Lease {
@@ -31,6 +30,7 @@ pub struct Lease {
     pub native: Option<Arc<Native>>,
 }
 
+#[inline]
 fn thread_group() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static GROUP: usize = NEXT.fetch_add(1, Ordering::Relaxed) % GROUPS);

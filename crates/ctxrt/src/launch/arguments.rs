@@ -85,22 +85,31 @@ impl<'a> Args<'a> {
     }
 
     /// Adds an argument.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, argument: impl Argument<'a>) -> &mut Self {
         argument.push_onto(self);
         self
     }
 
     /// Adds one parameter, given as its bytes.
-    #[inline]
+    #[inline(always)]
     pub fn push_bytes(&mut self, value: &[u8]) -> &mut Self {
+        let offset = self.bytes.len();
         // A list too long for these casts fails the launch's check of its size.
-        self.parameters.push(hal::Parameter { offset: self.bytes.len() as u32, size: value.len() as u32 });
-        self.bytes.extend_from_slice(value);
+        self.parameters.push(hal::Parameter { offset: offset as u32, size: value.len() as u32 });
+        // `extend_from_slice` is a call and a `memmove`, where this becomes one store for each value of a tuple.
+        if self.bytes.capacity() - offset < value.len() {
+            self.bytes.reserve(value.len());
+        }
+        // SAFETY: there is room for the value, which initialises the new length.
+        unsafe {
+            self.bytes.as_mut_ptr().add(offset).copy_from_nonoverlapping(value.as_ptr(), value.len());
+            self.bytes.set_len(offset + value.len());
+        }
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_buffer(&mut self, view: View<'a>, mode: Mode) {
         self.uses.push(view.used(mode));
         self.push(view.address());
@@ -116,7 +125,7 @@ impl fmt::Debug for Args<'_> {
 macro_rules! scalars {
     ($($scalar:ty)*) => {$(
         impl<'a> Argument<'a> for $scalar {
-            #[inline]
+            #[inline(always)]
             fn push_onto(self, args: &mut Args<'a>) {
                 args.push_bytes(bytemuck::bytes_of(&self));
             }
@@ -128,14 +137,14 @@ scalars!(bool i8 u8 i16 u16 i32 u32 i64 u64 isize usize f32 f64 half::f16 half::
 macro_rules! buffers {
     ($($form:ty => $push:expr,)*) => {$(
         impl<'a, 'b: 'a, T> Argument<'a> for $form {
-            #[inline]
+            #[inline(always)]
             fn push_onto(self, args: &mut Args<'a>) {
                 $push(args, self.into());
             }
         }
 
         impl<'a, 'b: 'a, T> Argument<'a> for Option<$form> {
-            #[inline]
+            #[inline(always)]
             fn push_onto(self, args: &mut Args<'a>) {
                 match self {
                     Some(buffer) => args.push(buffer),
@@ -154,12 +163,12 @@ buffers! {
     &'b mut SliceMut<'_, T> => push_write::<T>,
 }
 
-#[inline]
+#[inline(always)]
 fn push_read<'a, T>(args: &mut Args<'a>, slice: Slice<'a, T>) {
     args.push_buffer(slice.view, Mode::Read);
 }
 
-#[inline]
+#[inline(always)]
 fn push_write<'a, T>(args: &mut Args<'a>, slice: SliceMut<'a, T>) {
     args.push_buffer(slice.0.view, Mode::Write);
 }

@@ -35,12 +35,19 @@ pub fn check(
     Ok(())
 }
 
-#[inline]
+/// Out of line, so that a launch that passes prepares no message.
+#[cold]
+#[inline(never)]
+fn refuse(message: impl FnOnce() -> String) -> hal::Result<()> {
+    invalid(message())
+}
+
+#[inline(always)]
 fn check_axes(what: &str, size: Dim3, limit: Dim3) -> hal::Result<()> {
     if size.x == 0 || size.y == 0 || size.z == 0 {
-        invalid(format!("the {what} {size} is empty"))
+        refuse(move || format!("the {what} {size} is empty"))
     } else if size.x > limit.x || size.y > limit.y || size.z > limit.z {
-        invalid(format!("the {what} {size} is past the device's limit of {limit}"))
+        refuse(move || format!("the {what} {size} is past the device's limit of {limit}"))
     } else {
         Ok(())
     }
@@ -53,20 +60,21 @@ fn check_shape(device: &DeviceProperties, kernel: &KernelAttributes, geometry: &
     check_axes("block", block, device.max_block)?;
     for (owner, limit) in [("device", device.max_threads_per_block), ("kernel", kernel.max_threads_per_block)] {
         if block.count() > u64::from(limit) {
-            return invalid(format!(
-                "the block {block} has {} threads, past the {owner}'s limit of {limit}",
-                block.count()
-            ));
+            return refuse(move || {
+                format!("the block {block} has {} threads, past the {owner}'s limit of {limit}", block.count())
+            });
         }
     }
     if let Some(required) = kernel.required_block.filter(|&required| required != block) {
-        return invalid(format!("the block is {block}, and the kernel was compiled for {required}"));
+        return refuse(move || format!("the block is {block}, and the kernel was compiled for {required}"));
     }
     let (fixed, limit) = (kernel.static_shared_memory, device.max_shared_memory);
     if u64::from(shared_memory) + u64::from(fixed) > u64::from(limit) {
-        return invalid(format!(
-            "{shared_memory} dynamic and {fixed} static bytes of shared memory are past the device's limit of {limit}"
-        ));
+        return refuse(move || {
+            format!(
+                "{shared_memory} dynamic and {fixed} static bytes of shared memory are past the device's limit of {limit}"
+            )
+        });
     }
     cluster.or(kernel.required_cluster).map_or(Ok(()), |cluster| check_cluster(device, kernel, grid, cluster))
 }
@@ -76,14 +84,14 @@ fn check_cluster(device: &DeviceProperties, kernel: &KernelAttributes, grid: Dim
     if limit == 0 {
         Err(hal::Error::unsupported("cluster launches"))
     } else if let Some(required) = kernel.required_cluster.filter(|&required| required != cluster) {
-        invalid(format!("the cluster is {cluster}, and the kernel was compiled for {required}"))
+        refuse(move || format!("the cluster is {cluster}, and the kernel was compiled for {required}"))
     } else if cluster.count() > u64::from(limit) {
-        invalid(format!("the cluster {cluster} is past the device's limit of {limit} blocks"))
+        refuse(move || format!("the cluster {cluster} is past the device's limit of {limit} blocks"))
     } else if !(grid.x.is_multiple_of(cluster.x)
         && grid.y.is_multiple_of(cluster.y)
         && grid.z.is_multiple_of(cluster.z))
     {
-        invalid(format!("the cluster {cluster} does not divide the grid {grid}"))
+        refuse(move || format!("the cluster {cluster} does not divide the grid {grid}"))
     } else {
         Ok(())
     }
@@ -96,7 +104,9 @@ fn check_cooperative(context: &Context, kernel: &Kernel, entry: &Entry, geometry
     let per_unit = kernel.occupancy_in(context, entry, geometry.block.count() as u32, geometry.shared_memory)?;
     let (blocks, limit) = (geometry.grid.count(), u64::from(per_unit) * u64::from(context.units()));
     if blocks > limit {
-        return invalid(format!("a cooperative grid of {blocks} blocks is past the limit of {limit} that run at once"));
+        return refuse(move || {
+            format!("a cooperative grid of {blocks} blocks is past the limit of {limit} that run at once")
+        });
     }
     Ok(())
 }
@@ -111,25 +121,27 @@ fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, ar
         Some(expected) if args.is_packed => {
             let wanted = expected.last().map_or(0, |last| last.offset as usize + last.size as usize);
             if bytes != wanted {
-                return invalid(format!(
-                    "it takes {}, {wanted} bytes when packed, and got {bytes}",
-                    describe(expected)
-                ));
+                return refuse(move || {
+                    format!("it takes {}, {wanted} bytes when packed, and got {bytes}", describe(expected))
+                });
             }
         }
-        Some(expected)
-            if !expected.iter().map(|wanted| wanted.size).eq(args.parameters.iter().map(|given| given.size)) =>
-        {
-            return invalid(format!("it takes {}, and got {}", describe(expected), describe(&args.parameters)));
+        Some(expected) if !have_equal_sizes(expected, &args.parameters) => {
+            return refuse(move || format!("it takes {}, and got {}", describe(expected), describe(&args.parameters)));
         }
         None if args.parameters.iter().any(|given| given.size == 0) => return invalid("an argument has no bytes"),
         _ => {}
     }
     if bytes > limit {
-        invalid(format!("{bytes} bytes of arguments are past the device's limit of {limit}"))
+        refuse(move || format!("{bytes} bytes of arguments are past the device's limit of {limit}"))
     } else {
         Ok(())
     }
+}
+
+#[inline]
+fn have_equal_sizes(expected: &[Parameter], given: &[Parameter]) -> bool {
+    expected.len() == given.len() && expected.iter().zip(given).all(|(expected, given)| expected.size == given.size)
 }
 
 fn describe(parameters: &[Parameter]) -> String {

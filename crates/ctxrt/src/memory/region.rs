@@ -9,17 +9,20 @@ use super::tracker::{Mode, Tracker};
 use crate::error::fail;
 use crate::native::Segment;
 use crate::queue::{Points, Queue, after};
+use crate::spin::SpinLock;
 use crate::{Context, ErrorKind, MemoryKind, hal, life};
 
+/// In this order, so that threads that share a buffer do not write the cache line of the fields that they all read.
+#[repr(C)]
 pub struct Region {
-    pub tracker: Mutex<Tracker>,
+    pub tracker: SpinLock<Tracker>,
+    backing: Backing,
     /// The context's id, where a launch can read it without following a pointer.
     pub tenant_id: u64,
     pub context: Context,
     pub kind: MemoryKind,
     pub address: u64,
     pub host_address: usize,
-    backing: Backing,
 }
 
 enum Backing {
@@ -54,7 +57,7 @@ impl Region {
     fn new(context: &Context, place: (MemoryKind, u64, usize), tracker: Tracker, backing: Backing) -> Arc<Self> {
         let (kind, address, host_address) = place;
         let (tenant_id, context) = (context.tenant().id, context.clone());
-        Arc::new(Self { tracker: Mutex::new(tracker), tenant_id, context, kind, address, host_address, backing })
+        Arc::new(Self { tracker: SpinLock::new(tracker), tenant_id, context, kind, address, host_address, backing })
     }
 
     /// Uninitialised memory that `queue` can use at once. Without a queue, no work uses it any more.

@@ -26,7 +26,10 @@ pub enum Admission {
     AfterTransfer,
 }
 
-/// The last use by each queue, sorted by the queue's id.
+/// In place of a number: whatever the queue has issued when the region is released.
+const STANDING: u64 = u64::MAX;
+
+/// The last use by each queue, sorted by the queue's address: reading its id would touch a line that its thread writes.
 #[derive(Clone, Default)]
 struct Users(SmallVec<[Point; 1]>);
 
@@ -55,21 +58,37 @@ pub struct Tracker {
 pub struct Claim<'a>(&'a Region, Mode);
 
 impl Users {
-    /// Returns whether the queue was there already.
     #[inline]
-    fn note(&mut self, queue: &Arc<Queue>, number: u64) -> bool {
-        if let Ok(index) = self.0.binary_search_by_key(&queue.id, |point| point.queue.id) {
-            self.0[index].number = self.0[index].number.max(number);
-            return true;
+    fn find(&self, queue: &Arc<Queue>) -> Result<usize, usize> {
+        match &*self.0 {
+            [only] if Arc::ptr_eq(&only.queue, queue) => Ok(0),
+            points => points.binary_search_by_key(&Arc::as_ptr(queue), |point| Arc::as_ptr(&point.queue)),
         }
+    }
+
+    /// Returns whether the queue was there already.
+    #[inline(always)]
+    fn note(&mut self, queue: &Arc<Queue>, number: u64) -> bool {
+        let found = self.find(queue);
+        match found {
+            Ok(index) => {
+                let noted = &mut self.0[index].number;
+                *noted = number.max(*noted);
+            }
+            Err(_) => self.add(queue, number),
+        }
+        found.is_ok()
+    }
+
+    fn add(&mut self, queue: &Arc<Queue>, number: u64) {
         // Pruning only when the list would grow keeps the cost per use constant.
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|point| !point.has_ended());
+            self.0
+                .retain(|point| if point.number == STANDING { point.queue.raw().is_ok() } else { !point.has_ended() });
             self.0.reserve(self.0.len());
         }
-        let index = self.0.partition_point(|point| point.queue.id < queue.id);
+        let (Ok(index) | Err(index)) = self.find(queue);
         self.0.insert(index, Point { queue: queue.clone(), number });
-        false
     }
 }
 
@@ -105,6 +124,34 @@ impl Tracker {
             return Err(busy.with_remedy("drop the guard first"));
         }
         Ok(if self.claims.conflict_with(mode) { Admission::AfterTransfer } else { Admission::Now })
+    }
+
+    /// Whether the use is admitted now and has no other queue's work to follow.
+    #[inline(always)]
+    pub fn is_routine(&self, queue: &Arc<Queue>, mode: Mode) -> bool {
+        let own = |point: &Point| Arc::ptr_eq(&point.queue, queue);
+        let unhindered = !(self.closed || self.guards.conflict_with(mode) || self.claims.conflict_with(mode));
+        unhindered
+            && match mode {
+                Mode::Unordered => true,
+                Mode::Read => self.writer.as_ref().is_none_or(own) || self.readers.find(queue).is_ok(),
+                Mode::Write => self.writer.as_ref().is_none_or(own) && self.readers.0.iter().all(own),
+            }
+    }
+
+    /// Notes a use that [is routine](Self::is_routine).
+    #[inline(always)]
+    pub fn note_routine(&mut self, queue: &Arc<Queue>, number: u64, mode: Mode) {
+        match mode {
+            Mode::Unordered => _ = self.keepers.note(queue, number),
+            Mode::Read => _ = self.readers.note(queue, number),
+            Mode::Write => self.writer.get_or_insert_with(|| Point { queue: queue.clone(), number }).number = number,
+        }
+    }
+
+    /// Keeps the region for all that `queue` issues until it is released, so that the queue need not note each use.
+    pub fn keep_for_all_work_of(&mut self, queue: &Arc<Queue>) {
+        self.keepers.note(queue, STANDING);
     }
 
     /// Notes a use, and adds the other queues' work that it must follow to `conflicts`.
@@ -145,12 +192,15 @@ impl Tracker {
     /// Every use not known to have ended, one point for each queue.
     #[inline]
     pub fn take_unfinished(&mut self) -> Points {
+        let unused = self.writer.is_none() && self.readers.0.is_empty() && self.keepers.0.is_empty();
+        if unused { Points::new() } else { self.take_uses() }
+    }
+
+    fn take_uses(&mut self) -> Points {
         let mut points = Points::new();
-        if self.writer.is_none() && self.readers.0.is_empty() && self.keepers.0.is_empty() {
-            return points;
-        }
         let all = self.writer.take().into_iter().chain(self.readers.0.drain(..)).chain(self.keepers.0.drain(..));
-        points.extend(all.filter(|point| !point.has_ended()));
+        let settled = all.map(|point| if point.number == STANDING { point.queue.last() } else { point });
+        points.extend(settled.filter(|point| !point.has_ended()));
         points.sort_unstable_by_key(|point| (point.queue.id, std::cmp::Reverse(point.number)));
         points.dedup_by_key(|point| point.queue.id);
         points

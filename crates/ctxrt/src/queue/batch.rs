@@ -13,8 +13,9 @@ use crate::{error, life};
 
 /// Fewer launches than this are cheaper one by one.
 const MIN_LAUNCHES: usize = 3;
-/// A batch is released at this length, so that the device works on one part while the host patches the next.
-const MAX_LAUNCHES: usize = 34;
+/// A batch is released in parts, so that the device works on one while the host patches the next. The first is short,
+/// for the device to start early, and the later ones long, since each part costs a graph launch.
+const PART_LENGTHS: [usize; 3] = [16, 32, 64];
 const MAX_SHAPES: usize = 128;
 
 /// A kernel, by its instance's serial and the back end's id.
@@ -26,6 +27,8 @@ pub struct Batch {
     numbers: Vec<u64>,
     /// Its first `shape.len()` entries count. The rest is storage to reuse.
     launches: Vec<OwnedLaunch>,
+    /// Which of the `PART_LENGTHS` is being collected.
+    parts: usize,
     /// Least recently used first.
     known: Vec<Known>,
 }
@@ -48,6 +51,13 @@ pub struct BatchScope<'a>(Option<&'a Arc<Queue>>);
 fn thread_token() -> usize {
     thread_local!(static TOKEN: u8 = const { 0 });
     TOKEN.with(|token| std::ptr::from_ref(token).addr())
+}
+
+impl Batch {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.shape.is_empty()
+    }
 }
 
 impl Queue {
@@ -75,22 +85,27 @@ impl Queue {
         serial: u64,
         launch: &hal::Launch<'_>,
     ) -> hal::Result<()> {
-        let Batch { shape, numbers, launches, .. } = &mut state.batch;
+        let Batch { shape, numbers, launches, parts, .. } = &mut state.batch;
         if launches.len() == shape.len() {
             launches.push(OwnedLaunch::default());
         }
         launches[shape.len()].assign(launch);
         shape.push((serial, launch.kernel));
         numbers.push(number);
-        if shape.len() == MAX_LAUNCHES { self.flush_batch(state) } else { Ok(()) }
+        if shape.len() < PART_LENGTHS[*parts] {
+            return Ok(());
+        }
+        *parts = (*parts + 1).min(PART_LENGTHS.len() - 1);
+        self.flush_batch(state)
     }
 
     /// Releases the collected launches. A failure is kept in the context too: those calls have already returned `Ok`.
     #[inline]
     pub(super) fn flush_batch(self: &Arc<Self>, state: &mut State) -> hal::Result<()> {
-        if state.batch.shape.is_empty() {
-            return Ok(());
-        }
+        if state.batch.is_empty() { Ok(()) } else { self.flush_collected(state) }
+    }
+
+    fn flush_collected(self: &Arc<Self>, state: &mut State) -> hal::Result<()> {
         let mut batch = std::mem::take(&mut state.batch);
         let outcome = self.release_batch(state, &mut batch);
         batch.shape.clear();
@@ -152,14 +167,21 @@ impl Sequence {
     }
 
     fn patch(&mut self, launches: &[OwnedLaunch]) -> hal::Result<()> {
-        for (index, (held, wanted)) in self.launches.iter_mut().zip(launches).enumerate() {
+        let hal = &self.graph.native.hal;
+        // Bound once here, or the back end would bind it for each launch.
+        let displaced = hal.make_current()?;
+        let mut pairs = self.launches.iter_mut().zip(launches).enumerate();
+        let outcome = pairs.try_for_each(|(index, (held, wanted))| {
             if held != wanted {
                 // SAFETY: the graph is ours, and equal shapes have the same kernel at each index.
-                unsafe { self.graph.native.hal.patch_sequence(self.graph.id, index, &wanted.as_launch()) }?;
+                unsafe { hal.patch_sequence(self.graph.id, index, &wanted.as_launch()) }?;
                 held.assign(&wanted.as_launch());
             }
-        }
-        Ok(())
+            Ok(())
+        });
+        // SAFETY: `make_current` has just returned the binding.
+        unsafe { hal.restore(displaced) };
+        outcome
     }
 }
 
@@ -169,6 +191,7 @@ impl Drop for BatchScope<'_> {
             let mut state = queue.state.lock();
             // The context keeps the error, and `Stream::batch` reports it.
             let _ = queue.flush_batch(&mut state);
+            state.batch.parts = 0;
             queue.batch_owner.store(0, Ordering::Release);
         }
     }

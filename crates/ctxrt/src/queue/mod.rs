@@ -15,8 +15,8 @@ mod submit;
 mod wait;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -27,6 +27,7 @@ pub use submit::Work;
 
 use crate::background::{self, poller};
 use crate::context::Tenant;
+use crate::memory::Region;
 use crate::native::RawStream;
 use crate::protocol::Progress;
 use crate::{error, hal, life, trace, unique_id};
@@ -40,6 +41,8 @@ const MAX_FAILED_POLLS: u32 = 8;
 /// Runs on the poller, so it must not block or run user code.
 type Watcher = Box<dyn FnOnce() + Send>;
 
+/// Aligned so that threads with a stream each share no cache line.
+#[repr(align(128))]
 pub struct Queue {
     pub id: u64,
     pub tenant: Arc<Tenant>,
@@ -69,6 +72,8 @@ struct State {
     waited: [(u64, u64); 16],
     /// The buffers of the last command that other contexts use too.
     shared_regions: SmallVec<[usize; 4]>,
+    /// Tokens of modules that outlive this queue's work. Each is weak, and only keeps its address from being reused.
+    kept_modules: Vec<Weak<Region>>,
     held: VecDeque<held::Held>,
     batch: batch::Batch,
     recording: Option<Box<Recording>>,
@@ -120,6 +125,7 @@ impl Queue {
                 marked: start,
                 waited: Default::default(),
                 shared_regions: SmallVec::new(),
+                kept_modules: Vec::new(),
                 held: VecDeque::new(),
                 batch: Default::default(),
                 recording: None,

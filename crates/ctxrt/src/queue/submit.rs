@@ -18,6 +18,9 @@ const RELEASE_PATIENCE: Duration = Duration::from_micros(100);
 /// Uses that fit on the stack: a launch's 32 buffers and its module.
 const INLINE_USES: usize = 36;
 
+/// The modules that a queue remembers keeping. Launches from more than this in turn take the general path.
+const KEPT_MODULES: usize = 32;
+
 /// Commands that run back to back, and what they need.
 pub struct Work<'a> {
     pub commands: &'a [Command<'a>],
@@ -65,7 +68,63 @@ struct Registered {
 
 impl Queue {
     /// Orders `work` behind whatever conflicts with it and queues it. Returns its last number.
+    #[inline(always)]
     pub fn submit(self: &Arc<Self>, work: Work<'_>) -> hal::Result<u64> {
+        if let ([command], None, false) = (work.commands, work.after, work.mark) {
+            let mut state = self.state.lock();
+            let number = self.issued.load(Ordering::Relaxed) + STRIDE;
+            if state.raw.is_some()
+                && state.recording.is_none()
+                && state.held.is_empty()
+                && work.uses.len() <= INLINE_USES
+                && work.code.is_none_or(|(token, ..)| self.keeps_module(&mut state, token))
+                && self.register_routine(work.uses, number, &state.shared_regions, 0)
+            {
+                let kernel = work.code.map(|(_, serial, name)| (serial, name));
+                return self.enqueue(&mut state, number, command, kernel).map(|()| number);
+            }
+        }
+        self.submit_in_general(&work)
+    }
+
+    /// Whether the module outlives whatever this queue issues, so that a launch need not touch its tracker, which all
+    /// its users share. Not so if its context could close during the launch.
+    #[inline]
+    fn keeps_module(self: &Arc<Self>, state: &mut State, token: &Arc<Region>) -> bool {
+        state.kept_modules.iter().any(|kept| kept.as_ptr() == Arc::as_ptr(token)) || self.keep_module(state, token)
+    }
+
+    #[cold]
+    fn keep_module(self: &Arc<Self>, state: &mut State, token: &Arc<Region>) -> bool {
+        if token.tenant_id != self.tenant.id && !token.context.inner().is_default {
+            return false;
+        }
+        token.tracker.lock().keep_for_all_work_of(self);
+        state.kept_modules.truncate(KEPT_MODULES - 1);
+        state.kept_modules.insert(0, Arc::downgrade(token));
+        true
+    }
+
+    /// Does what `register` does for work that needs no wait and no mark, or does nothing and returns false.
+    ///
+    /// It needs no locking order, because it gives up at a lock that is taken: by another thread, or by this one for a
+    /// buffer that is passed twice. `found` counts the uses so far that are among the last command's `shared` ones.
+    fn register_routine(self: &Arc<Self>, uses: &[Use<'_>], number: u64, shared: &[usize], found: usize) -> bool {
+        let Some((&Use { region, mode, .. }, rest)) = uses.split_first() else {
+            return (found == shared.len()).then(|| self.issued.store(number, Ordering::Release)).is_some();
+        };
+        let Some(mut tracker) = region.tracker.try_lock() else { return false };
+        let is_shared = (tracker.shared || region.tenant_id != self.tenant.id) && mode != Mode::Unordered;
+        let registered = tracker.is_routine(self, mode)
+            && (!is_shared || (tracker.shared && shared.contains(&Arc::as_ptr(region).addr())))
+            && self.register_routine(rest, number, shared, found + usize::from(is_shared));
+        if registered {
+            tracker.note_routine(self, number, mode);
+        }
+        registered
+    }
+
+    fn submit_in_general(self: &Arc<Self>, work: &Work<'_>) -> hal::Result<u64> {
         let mut regions = SmallVec::new();
         work.regions(&mut regions);
         let mut found = Registered::default();
@@ -75,14 +134,14 @@ impl Queue {
                 return self.tenant.check().and(error::invalid("the stream's recording has ended"));
             }
             if state.recording.is_some() {
-                return self.record(&mut state, &work, &regions).map(|()| 0);
+                return self.record(&mut state, work, &regions).map(|()| 0);
             }
             self.check_room(&state, work.commands.len())?;
             let previous = self.issued.load(Ordering::Relaxed);
             let last = previous + STRIDE * work.commands.len() as u64;
             if self.register(&regions, last, work.claimed, &mut found)? {
                 found.conflicts.extend(work.after.filter(|point| point.queue.id != self.id).cloned());
-                return self.issue(&mut state, &work, previous, &mut found).map(|()| last);
+                return self.issue(&mut state, work, previous, &mut found).map(|()| last);
             }
             // A copy in several pieces has one of the buffers, and must not be cut in two.
             drop(state);
@@ -140,7 +199,12 @@ impl Queue {
         let mut outcome = Ok(());
         // An event recorded late would also cover this work, and tie the other users of a shared buffer to it.
         if state.shared_regions.iter().any(|region| !found.shared_regions.contains(region)) {
-            outcome = self.mark_tail(state);
+            if state.batch.is_empty() {
+                outcome = self.mark_tail(state);
+            } else {
+                // A mark now would cut the batch at every launch that reads other weights, so it follows the batch.
+                self.wanted.fetch_max(previous, Ordering::Relaxed);
+            }
         }
         std::mem::swap(&mut state.shared_regions, &mut found.shared_regions);
         for conflict in found.conflicts.drain(..) {
@@ -156,7 +220,7 @@ impl Queue {
         if work.mark { outcome.and_then(|()| self.mark_tail(state)) } else { outcome }
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(
         self: &Arc<Self>,
         state: &mut State,
@@ -179,7 +243,7 @@ impl Queue {
     }
 
     /// Hands one command to the back end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(
         self: &Arc<Self>,
         state: &mut State,

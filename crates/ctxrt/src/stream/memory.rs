@@ -22,7 +22,8 @@ impl Stream {
     /// Each element is written before it is read: the old contents may be another tenant's data.
     #[inline]
     pub unsafe fn uninit<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.context.call("allocating", || self.allocate(len))
+        // This queues nothing, and the arena itself refuses it once closed, so `close` need not wait for it.
+        self.context.label("allocating", self.context.tenant().check().and_then(|()| self.allocate(len)))
     }
 
     /// Makes a device buffer that holds `data`. See [`upload_into`](Self::upload_into).
