@@ -34,7 +34,7 @@ impl Bench {
     pub fn row<'a>(&'a mut self, name: impl Into<String>, work: impl Into<String>) -> Race<'a> {
         let (name, work) = (name.into(), work.into());
         let row = Row { name, work, unit: Unit::Seconds, bytes: None, target: None, contenders: Vec::new() };
-        Race { bench: self, row, samples: Vec::new() }
+        Race { rounds: self.rounds, bench: self, row, samples: Vec::new() }
     }
 }
 
@@ -43,6 +43,7 @@ impl Bench {
 pub struct Race<'a> {
     bench: &'a mut Bench,
     row: Row,
+    rounds: usize,
     samples: Vec<Sample<'a>>,
 }
 
@@ -50,6 +51,12 @@ impl<'a> Race<'a> {
     /// The least ratio to the baseline that the project accepts.
     pub fn target(mut self, ratio: impl Into<Option<f64>>) -> Self {
         self.row.target = ratio.into();
+        self
+    }
+
+    /// Takes a third of the rounds, for a row whose samples take long.
+    pub fn slow(mut self) -> Self {
+        self.rounds = self.rounds.div_ceil(3);
         self
     }
 
@@ -81,7 +88,7 @@ impl<'a> Race<'a> {
             return Ok(());
         }
         let count = self.samples.len();
-        for round in 0..=self.bench.rounds {
+        for round in 0..=self.rounds {
             for index in (0..count).map(|turn| (round + turn) % count) {
                 let contender = &mut self.row.contenders[index];
                 let sample = self.samples[index]().with_context(|| format!("{}, {}", self.row.name, contender.name))?;

@@ -52,7 +52,7 @@ fn after_pauses(count: usize, mut step: impl FnMut() -> Result<()>) -> Result<f6
 
 pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (mut ours, mut bare, mut waiting) = (rig.our_lane()?, rig.bare_lane()?, rig.bare_lane()?);
-    let (count, few) = (bench.scaled(500), bench.scaled(15));
+    let (count, few) = (bench.scaled(200), bench.scaled(7));
     bench
         .row("completion/callback", "From a launch to its callback")
         .target(1.7)

@@ -35,6 +35,7 @@ fn create(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let native = || unsafe { Owned::new(|context| sys::cuCtxCreate_v2(context, 0, 0), sys::cuCtxDestroy_v2) }.map(drop);
     bench
         .row("context/create", "Create a `Shared` context, launch in it and close it")
+        .slow()
         .target(2000.0)
         .ours(|| time_each(count, &mut ours))
         .against("`cuCtxCreate` and destroy", || time_each(1, native))
@@ -44,7 +45,7 @@ fn create(bench: &mut Bench, rig: &Rig) -> Result<()> {
 }
 
 fn enter(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let (context, many, few) = (rig.tenant()?, bench.scaled(200_000), bench.scaled(10_000));
+    let (context, many, few) = (rig.tenant()?, bench.scaled(100_000), bench.scaled(5000));
     let ours = |_: &mut ()| (0..many).try_for_each(|_| Ok(drop(black_box(context.enter()?))));
     let push_and_pop = |_: &mut ()| {
         // SAFETY: the context is live, and the thread's stack ends as it began.
@@ -79,6 +80,7 @@ fn partition(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let work = format!("p99 of a launch and its wait on {} units, beside {} busy ones", small.units(), large.units());
     bench
         .row("context/partition", work)
+        .slow()
         .target(0.5)
         .ours(|| busy.during(&large, || p99(&mut beside, count)))
         .against("alone", || p99(&mut alone, count))

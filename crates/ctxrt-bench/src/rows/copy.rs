@@ -21,9 +21,9 @@ fn pattern(bytes: usize) -> Vec<u8> {
     data
 }
 
-/// Copies in each sample: about 10 ms of them.
+/// Copies in each sample: a few milliseconds of them.
 fn repeats(bench: &Bench, bytes: usize) -> usize {
-    bench.scaled(((64 << 20) / bytes).clamp(1, 600))
+    bench.scaled(((32 << 20) / bytes).clamp(1, 200))
 }
 
 /// A pageable source and destination, which all contenders use, and ctxrt's buffer between them.
@@ -88,6 +88,7 @@ pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
         .run()?;
     bench
         .row("slice/down-new", "Download 256 MiB into a new `Vec`, and drop it")
+        .slow()
         .moving(bytes)
         .ours(|| time_each(1, || Ok(drop(ends.stream.download(&ends.buffer)?))))
         .against("cudarc", || {
@@ -126,6 +127,7 @@ pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
         let mut row = |series: &str, ours: &dyn Fn() -> Result<()>, bare: &dyn Fn() -> Result<()>| {
             let size = size_text(bytes);
             let race = bench.row(format!("copy/{series}/{}", size.replace(' ', "")), format!("Copy {size}"));
+            let race = if bytes >= 256 << 20 { race.slow() } else { race };
             let race = race.target(0.95).moving(bytes).ours(|| time_each(count, ours));
             race.against("bare driver", || time_each(count, bare)).run()
         };

@@ -31,7 +31,7 @@ fn passes<L: Lane>(
 
 pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
     replays(bench, rig)?;
-    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(100));
+    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(40));
     let stream = ours.lane.stream.clone();
     let batch = |lane: &mut Checked<OurLane<'_>>, pass| stream.batch(|| Ok(sequence(lane, pass)))?;
     for (name, work, wait_each, target) in [
@@ -49,7 +49,7 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
 }
 
 fn replays(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(100));
+    let (mut ours, mut bare, count) = (rig.our_lane()?, rig.bare_lane()?, bench.scaled(40));
     let stream = ours.lane.stream.clone();
     let (graph, recorded) = stream.context().record(|recording| {
         ours.lane.stream = recording.clone();

@@ -75,6 +75,7 @@ fn footprint(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (mut held_seeds, mut used_seeds) = (0.., 0..);
     bench
         .row("memory/footprint", "Peak memory held, for 200 buffers of 256 B to 64 MiB that are replaced at random")
+        .slow()
         .unit(Unit::Bytes)
         .target(0.8)
         .ours(|| {

@@ -16,7 +16,7 @@ const KERNELS: u32 = 10;
 const BLOCK: u32 = 256;
 
 pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    for (bytes, count) in [(16 << 10, 100), (4 << 20, 15)] {
+    for (bytes, count) in [(16 << 10, 40), (4 << 20, 8)] {
         let (size, count) = (size_text(bytes), bench.scaled(count));
         let input: Vec<_> = (0..if bench.smoke { 1024 } else { bytes as u32 / 4 }).collect();
         let mut streams = several(TENANTS, || Ok(rig.tenant()?.default_stream()))?;

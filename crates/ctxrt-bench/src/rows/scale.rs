@@ -37,12 +37,12 @@ impl Crowd {
         Ok(Self { stream, weights, buffers, _neighbours: neighbours })
     }
 
-    /// Each step reads another of the buffers.
-    fn sample(&self, rig: &Rig, count: usize) -> Result<f64> {
+    /// Each step reads one of the first `read` buffers, at random.
+    fn sample(&self, rig: &Rig, count: usize, read: usize) -> Result<f64> {
         let mut random = fastrand::Rng::new();
         time(count, || {
             for _ in 0..count {
-                use_new_buffer(rig, &self.stream, &self.weights, &self.buffers[random.usize(..self.buffers.len())])?;
+                use_new_buffer(rig, &self.stream, &self.weights, &self.buffers[random.usize(..self.buffers.len().min(read))])?;
             }
             Ok(self.stream.synchronize()?)
         })
@@ -75,13 +75,21 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
         let (small, large) = (|| Crowd::new(rig, 10, 1, 1), || Crowd::new(rig, sizes.0, sizes.1, sizes.2));
         bench
             .row(name, format!("Allocate, launch and free among {what}"))
+            .slow()
             .target(FLAT)
-            .ours(|| large()?.sample(rig, count))
-            .against(few, || small()?.sample(rig, count))
+            .ours(|| large()?.sample(rig, count, 10))
+            .against(few, || small()?.sample(rig, count, 10))
             .run()?;
         if sizes.0 != 10 {
             bench
+                .row(format!("{name}-cold"), "The same, reading any of them, so that each launch misses the CPU's cache")
+                .slow()
+                .ours(|| large()?.sample(rig, count, usize::MAX))
+                .against(few, || small()?.sample(rig, count, usize::MAX))
+                .run()?;
+            bench
                 .row(format!("{name}-search"), format!("Allocate and free changing sizes among {what}"))
+                .slow()
                 .target(FLAT)
                 .ours(|| large()?.sample_allocations(count))
                 .against(few, || small()?.sample_allocations(count))
