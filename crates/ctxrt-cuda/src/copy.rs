@@ -17,12 +17,10 @@ impl Memory {
     /// Both ranges lie in live allocations, and nothing else queues work on the stream meanwhile.
     #[inline]
     pub unsafe fn copy(&self, stream: &Stream, to: Place, from: Place, bytes: usize) -> Result<()> {
-        let (kinds, to, from) = ((to.kind, from.kind), to.address, from.address);
+        let (peers, kinds, to, from) = (self.peers(to, from)?, (to.kind, from.kind), to.address, from.address);
         // SAFETY: as the caller promises. The relay belongs to this stream, which orders its uses.
         unsafe {
-            if kinds == (MemoryKind::Device, MemoryKind::Device)
-                && let Some((to_context, from_context)) = self.peers(to, from)?
-            {
+            if let Some((to_context, from_context)) = peers {
                 return stream
                     .call(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))?
                     .check();

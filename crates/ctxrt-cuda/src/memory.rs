@@ -5,8 +5,10 @@
 //! keeps nothing: the core has the cache, and what it frees goes back to the driver.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, MemoryKind, Result};
+use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, MemoryKind, Place, Result};
 use parking_lot::RwLock;
 
 use crate::binding::Native;
@@ -18,6 +20,9 @@ use crate::sys::{self, Handle, PoolProperties, Symbol};
 /// The size and context of each device allocation, by address. Kept only where there are several devices.
 static OWNERS: RwLock<BTreeMap<u64, (usize, Handle)>> = RwLock::new(BTreeMap::new());
 
+/// Whether contexts have been opened on two devices. Until then no copy needs to ask where its memory lies.
+static SEVERAL_DEVICES_USED: AtomicBool = AtomicBool::new(false);
+
 pub struct Memory {
     native: Native,
     device: &'static Device,
@@ -27,6 +32,10 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(device: &'static Device, native: Native) -> Result<Self> {
+        static FIRST_DEVICE: OnceLock<i32> = OnceLock::new();
+        if *FIRST_DEVICE.get_or_init(|| device.raw) != device.raw {
+            SEVERAL_DEVICES_USED.store(true, Ordering::Relaxed);
+        }
         let _bound = native.bind()?;
         let mut memory = Self { native, device, pool: None, stream: Stream::create(native, 0, None, 0)? };
         let calls = [
@@ -140,8 +149,12 @@ impl Memory {
     /// The contexts of a copy's two ends, if one is on another device. Pool memory there is not mapped on this device,
     /// so only a peer copy reaches it.
     #[inline]
-    pub fn peers(&self, to: u64, from: u64) -> Result<Option<(Handle, Handle)>> {
-        if !self.device.has_peers || !(self.is_remote(to)? || self.is_remote(from)?) {
+    pub fn peers(&self, to: Place, from: Place) -> Result<Option<(Handle, Handle)>> {
+        if SEVERAL_DEVICES_USED.load(Ordering::Relaxed) { self.find_peers(to, from) } else { Ok(None) }
+    }
+
+    fn find_peers(&self, to: Place, from: Place) -> Result<Option<(Handle, Handle)>> {
+        if !(self.is_remote(to)? || self.is_remote(from)?) {
             return Ok(None);
         }
         let owners = OWNERS.read();
@@ -149,10 +162,13 @@ impl Memory {
             Some((start, &(bytes, context))) if address - start < bytes as u64 => context,
             _ => self.native.raw(),
         };
-        Ok(Some((owner(to), owner(from))))
+        Ok(Some((owner(to.address), owner(from.address))))
     }
 
-    fn is_remote(&self, address: u64) -> Result<bool> {
+    fn is_remote(&self, Place { kind, address }: Place) -> Result<bool> {
+        if kind != MemoryKind::Device {
+            return Ok(false);
+        }
         let mut ordinal = self.device.raw;
         let out = (&raw mut ordinal).cast();
         // SAFETY: this attribute is one integer.

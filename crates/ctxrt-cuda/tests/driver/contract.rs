@@ -77,6 +77,18 @@ fn writes_fills_and_copies_of_every_kind_queue_without_waiting() {
 }
 
 #[test]
+fn a_copy_between_host_ranges_can_be_longer_than_its_relay() {
+    on_back_end(|| {
+        let (rig, words) = (Rig::primary(), (5 << 17) + 1);
+        let (queue, source, target) = (rig.queue(), rig.words(Pinned, words), rig.words(Pinned, words));
+        let expected: Vec<_> = (0..words as u32).collect();
+        unsafe { (source.host_address as *mut u32).copy_from(expected.as_ptr(), words) };
+        queue.run(Command::Copy { to: at(target), from: at(source), bytes: source.bytes });
+        assert!(queue.read(target) == expected);
+    });
+}
+
+#[test]
 fn numbers_end_in_order_and_streams_wait_for_each_other() {
     on_back_end(|| {
         let rig = Rig::primary();
