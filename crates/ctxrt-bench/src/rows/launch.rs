@@ -12,7 +12,8 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
         let name = format!("launch/{kind}/{threads:02}");
         let who = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
         let work = format!("Launch, {who}{}", if kind == "shared" { ", one input shared by all" } else { "" });
-        let shape = Shape { threads, shared: kind == "shared", bursts: 1, launches: bench.scaled(4200 / threads.min(8)) };
+        let shape =
+            Shape { threads, shared: kind == "shared", bursts: 1, launches: bench.scaled(4200 / threads.min(8)) };
         row(bench, rig, &name, &work, shape, Some(0.95))?;
     }
     for (threads, work) in [(1, "Launch and synchronize, 1 thread"), (8, "Launch and synchronize, 8 threads")] {

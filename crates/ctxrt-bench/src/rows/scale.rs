@@ -42,7 +42,12 @@ impl Crowd {
         let mut random = fastrand::Rng::new();
         time(count, || {
             for _ in 0..count {
-                use_new_buffer(rig, &self.stream, &self.weights, &self.buffers[random.usize(..self.buffers.len().min(read))])?;
+                use_new_buffer(
+                    rig,
+                    &self.stream,
+                    &self.weights,
+                    &self.buffers[random.usize(..self.buffers.len().min(read))],
+                )?;
             }
             Ok(self.stream.synchronize()?)
         })
@@ -82,7 +87,10 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
             .run()?;
         if sizes.0 != 10 {
             bench
-                .row(format!("{name}-cold"), "The same, reading any of them, so that each launch misses the CPU's cache")
+                .row(
+                    format!("{name}-cold"),
+                    "The same, reading any of them, so that each launch misses the CPU's cache",
+                )
                 .slow()
                 .ours(|| large()?.sample(rig, count, usize::MAX))
                 .against(few, || small()?.sample(rig, count, usize::MAX))
