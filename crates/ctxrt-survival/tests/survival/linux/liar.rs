@@ -1,0 +1,129 @@
+//! A worker program that runs a real worker, and spoils what passes between it and the parent.
+
+use std::fs::File;
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, exit};
+use std::time::Duration;
+
+use fastrand::Rng;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
+};
+
+/// The program's name is this and a seed.
+pub const NAME: &str = "liar-";
+
+/// The seeds below `BLUNT_LIES.len()` replace the answer to the first request with these bytes, for these reports.
+pub const BLUNT_LIES: [(&[u8], &str); 4] = [
+    (&[0xff; 8], "an overlong report"),
+    (&[0; 8], "a malformed or unwanted report"),
+    // An empty answer under ticket 99, which nobody holds, and under ticket 1.
+    (b"\x11\0\0\0\0\0\0\0\0\x63\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0", "a malformed or unwanted report"),
+    (b"\x11\0\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0", "a malformed answer"),
+];
+/// This seed greets as another release.
+pub const OTHER_RELEASE: u64 = u64::MAX;
+
+pub fn main(seed: u64) -> ! {
+    let parent = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let (worker, theirs) = UnixStream::pair().unwrap();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut child = command.args(std::env::args_os().skip(1)).stdin(OwnedFd::from(theirs)).spawn().unwrap();
+    drop(command);
+    let mut random = Rng::with_seed(seed);
+    let scribbles = (seed >= BLUNT_LIES.len() as u64 && random.bool()).then(|| random.fork());
+    let spoils_answers = scribbles.is_none();
+    std::thread::scope(|scope| {
+        scope.spawn(|| pass_requests(&parent, &worker, scribbles));
+        let _ = pass_reports(&worker, &parent, seed, spoils_answers.then_some(random));
+        let _ = child.kill().and_then(|()| child.wait());
+        exit(0)
+    })
+}
+
+fn pass_reports(
+    mut worker: &UnixStream,
+    mut parent: &UnixStream,
+    seed: u64,
+    mut random: Option<Rng>,
+) -> std::io::Result<()> {
+    let mut greeting = Vec::new();
+    while greeting.last() != Some(&b'\n') {
+        greeting.extend(read(worker, 1)?);
+    }
+    parent.write_all(if seed == OTHER_RELEASE { b"ctxrt-worker 0.0.0\n" } else { &greeting })?;
+    loop {
+        let mut header = [0; 8];
+        worker.read_exact(&mut header)?;
+        let mut body = read(worker, usize::from_ne_bytes(header))?;
+        if let Some((lie, _)) = BLUNT_LIES.get(seed as usize) {
+            parent.write_all(lie)?;
+            continue;
+        }
+        if let Some(random) = &mut random
+            && random.u32(..6) == 0
+        {
+            // Past the tag, the ticket and the length, where a lie can be believed.
+            let start = random.usize(17.min(body.len() - 1)..body.len());
+            let (end, byte) = (body.len().min(start + (1 << random.u32(..4))), hostile_byte(random));
+            body[start..end].fill(byte);
+        }
+        parent.write_all(&[&header, &body[..]].concat())?;
+    }
+}
+
+fn read(mut socket: &UnixStream, length: usize) -> std::io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    socket.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn hostile_byte(random: &mut Rng) -> u8 {
+    let any = random.u8(..);
+    random.choice([0, 1, 0x7f, 0xff, any]).unwrap()
+}
+
+/// Passes bytes and descriptors on unchanged, and may scribble over the shared memory that they stand for.
+fn pass_requests(parent: &UnixStream, worker: &UnixStream, mut random: Option<Rng>) {
+    let mut bytes = [0; 4096];
+    let mut spaces = [[MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]; 2];
+    // One frame at a time, since a descriptor belongs to the first byte of its frame.
+    let mut frame_left = 0;
+    loop {
+        let [incoming, outgoing] = &mut spaces;
+        let (mut incoming, wanted) =
+            (RecvAncillaryBuffer::new(incoming), if frame_left == 0 { 8 } else { frame_left.min(4096) });
+        let received = recvmsg(parent, &mut [IoSliceMut::new(&mut bytes[..wanted])], &mut incoming, RecvFlags::WAITALL);
+        if !received.is_ok_and(|received| received.bytes == wanted) {
+            return;
+        }
+        frame_left =
+            if frame_left == 0 { usize::from_ne_bytes(*bytes.first_chunk().unwrap()) } else { frame_left - wanted };
+        let file = incoming.drain().find_map(|message| {
+            if let RecvAncillaryMessage::ScmRights(mut files) = message { files.next() } else { None }
+        });
+        let files = Vec::from_iter(file.as_ref().map(AsFd::as_fd));
+        let mut outgoing = SendAncillaryBuffer::new(outgoing);
+        outgoing.push(SendAncillaryMessage::ScmRights(&files));
+        let _ = sendmsg(worker, &[IoSlice::new(&bytes[..wanted])], &mut outgoing, SendFlags::NOSIGNAL);
+        if let (Some(file), Some(random)) = (&file, &mut random) {
+            let (file, random) = (File::from(file.try_clone().unwrap()), random.fork());
+            std::thread::spawn(move || scribble(&file, random));
+        }
+    }
+}
+
+/// A ring starts with a position, a number or a bell every 128 bytes.
+fn scribble(memory: &File, mut random: Rng) {
+    // If this worked, the parent would die of SIGBUS.
+    let _ = memory.set_len(0);
+    loop {
+        std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+        // The first is what the worker reads, and spoiling it would only test the worker.
+        let _ = memory.write_at(&[hostile_byte(&mut random); 8][..1 << random.u32(..4)], 128 * random.u64(1..6));
+    }
+}
