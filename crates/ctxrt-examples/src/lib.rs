@@ -17,4 +17,5 @@ pages! {
     callbacks: "docs/callbacks.md",
     errors: "docs/errors.md",
     interop: "docs/interop.md",
+    process_isolation: "docs/process-isolation.md",
 }
