@@ -99,7 +99,8 @@ fn pass_requests(parent: &UnixStream, worker: &UnixStream, mut random: Option<Rn
             (RecvAncillaryBuffer::new(incoming), if frame_left == 0 { 8 } else { frame_left.min(4096) });
         let received = recvmsg(parent, &mut [IoSliceMut::new(&mut bytes[..wanted])], &mut incoming, RecvFlags::WAITALL);
         if !received.is_ok_and(|received| received.bytes == wanted) {
-            return;
+            // The real worker then finds its socket closed.
+            exit(0);
         }
         frame_left =
             if frame_left == 0 { usize::from_ne_bytes(*bytes.first_chunk().unwrap()) } else { frame_left - wanted };

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process, kill_process_group, waitid};
 
 use super::link::{Link, REPLACE, lost};
 use super::no_worker;
@@ -110,17 +110,27 @@ impl Monitor {
             self.link.end(fault);
         }
         if self.link.latch.check().is_ok() {
-            let ending = ending(pid);
-            self.link.end(match self.greeted {
-                true => lost(format!("the worker process {ending}")),
-                false => no_worker(format!("`{}` is not a ctxrt worker: it {ending}", self.program)),
-            });
+            self.link.end(self.explain_silence(pid));
         }
         // A program that ignores SIGCHLD, or reaps every child, may have freed the id already.
-        if waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok() {
+        if peek_status(pid).is_ok() {
             let _ = kill_process_group(pid, Signal::KILL);
             let _ = kill_process(pid, Signal::KILL);
             let _ = child.wait();
+        }
+    }
+
+    /// Why the socket has closed.
+    fn explain_silence(&self, pid: Pid) -> Error {
+        let ending = match await_status(pid).map(|status| (status.exit_status(), status.terminating_signal())) {
+            // Before the greeting too: a signal says nothing of what the program is.
+            Some((_, Some(signal))) => return lost(format!("the worker process was killed by signal {signal}")),
+            Some((Some(code), _)) => format!("exited with status {code}"),
+            _ => "ended its connection".into(),
+        };
+        match self.greeted {
+            true => lost(format!("the worker process {ending}")),
+            false => no_worker(format!("`{}` is not a ctxrt worker: it {ending}", self.program)),
         }
     }
 
@@ -203,17 +213,17 @@ fn as_fault(cause: &Error) -> Error {
     }
 }
 
-/// How a process whose socket has closed went.
-fn ending(pid: Pid) -> String {
-    let mut status = None;
+/// The status of a process that is about to end. It is left unreaped.
+fn await_status(pid: Pid) -> Option<WaitIdStatus> {
+    let mut status = Ok(None);
     let _ = ctxrt_hal::poll_until(Some(Instant::now() + STATUS_PATIENCE), || {
-        let outcome = waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT);
-        status = outcome.ok().flatten();
-        Ok(!matches!(outcome, Ok(None)))
+        status = peek_status(pid);
+        Ok(!matches!(status, Ok(None)))
     });
-    match status.map(|status| (status.exit_status(), status.terminating_signal())) {
-        Some((Some(code), _)) => format!("exited with status {code}"),
-        Some((_, Some(signal))) => format!("was killed by signal {signal}"),
-        _ => "ended its connection".into(),
-    }
+    status.ok().flatten()
+}
+
+/// Fails if the process is no longer a child of this one.
+fn peek_status(pid: Pid) -> rustix::io::Result<Option<WaitIdStatus>> {
+    waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT)
 }
