@@ -107,3 +107,17 @@ fn a_process_context_closes_cleanly_and_twice() {
     context.close().unwrap();
     context.close().unwrap();
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_dropped_process_context_finishes_what_a_neighbour_waits_for() {
+    let [neighbour, _] = two_contexts();
+    let builder = neighbour.device().context().isolation(Isolation::Process);
+    let stream = builder.worker_program(env!("CARGO_BIN_EXE_soak")).build().unwrap().default_stream();
+    let (gate, waiter) = (hold(&stream), neighbour.default_stream());
+    waiter.wait(&stream.record_event().unwrap()).unwrap();
+    drop(stream);
+    assert_eq!(waiter.synchronize_timeout(Duration::from_millis(200)).unwrap_err().kind(), ErrorKind::TimedOut);
+    drop(gate);
+    waiter.synchronize_timeout(PATIENCE).unwrap();
+}

@@ -60,7 +60,9 @@ impl Drop for Closing {
     fn drop(&mut self) {
         for own in &self.0 {
             let mut closing = CLOSING.lock();
-            closing.iter().position(|pair| pair == own).map(|index| closing.swap_remove(index));
+            if let Some(index) = closing.iter().position(|pair| pair == own) {
+                closing.swap_remove(index);
+            }
         }
     }
 }
@@ -152,13 +154,15 @@ impl Drop for Inner {
             return;
         }
         self.device.remove_context(self.tenant.id);
-        // Nobody is left to see a worker's results, and its kernel might never end.
+        let queues = self.tenant.queues();
+        // Nobody is left to see a worker's results, and its kernel might never end. Only other streams may still wait.
         if let Some(native) = self.native().filter(|_| self.isolation == Isolation::Process)
-            && self.tenant.queues().iter().any(|queue| !queue.last().has_ended())
+            && queues.iter().any(|queue| !queue.last().has_ended())
         {
-            native.clean_up(|hal| drop(hal.abort_at(Some(Instant::now()))));
+            let abort = move || native.clean_up(|hal| drop(hal.abort_at(Some(Instant::now()))));
+            queue::after(queues.iter().map(Queue::last_awaited).collect(), abort);
         }
         self.default_queue.retire();
-        self.release_memory_and_resources(self.tenant.queues().iter().map(Queue::last).collect());
+        self.release_memory_and_resources(queues.iter().map(Queue::last).collect());
     }
 }

@@ -4,6 +4,7 @@
 //! follow are, so the stream stays in order.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::{Point, Queue, State};
 use crate::error::fail;
@@ -39,6 +40,7 @@ impl Queue {
     }
 
     pub(super) fn hold_behind(self: &Arc<Self>, state: &mut State, point: Point) {
+        point.queue.awaited.fetch_max(point.number, Ordering::Relaxed);
         let first = state.held.is_empty();
         if first {
             self.release_after(&point);
@@ -96,7 +98,7 @@ impl Queue {
         }
         if let Err(fault) = point.queue.tenant.fault.check() {
             let message = format!("the stream waited for context {:?}, which failed: {fault}", point.queue.tenant.name);
-            let next = self.released.load(std::sync::atomic::Ordering::Relaxed) + 1;
+            let next = self.released.load(Ordering::Relaxed) + 1;
             self.lane.report_once(next, hal::Error::new(fault.kind(), message));
             return true;
         }

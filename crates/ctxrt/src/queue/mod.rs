@@ -54,6 +54,8 @@ pub struct Queue {
     progress: Progress<Watcher>,
     /// The highest number that somebody needs to see end, even if the stream never falls idle.
     wanted: AtomicU64,
+    /// The highest number that another queue has held its work for.
+    awaited: AtomicU64,
     /// The highest number that the back end has waited for, which flushes `printf`.
     flushed: AtomicU64,
     failed_polls: AtomicU32,
@@ -136,6 +138,7 @@ impl Queue {
             released: start.into(),
             progress: Progress::new(start),
             wanted: start.into(),
+            awaited: start.into(),
             flushed: start.into(),
             failed_polls: 0.into(),
             batch_owner: 0.into(),
@@ -162,6 +165,11 @@ impl Queue {
     /// The last command issued.
     pub fn last(self: &Arc<Self>) -> Point {
         Point { queue: self.clone(), number: self.issued.load(Ordering::Acquire) }
+    }
+
+    /// The last command that another queue has held its work for.
+    pub fn last_awaited(self: &Arc<Self>) -> Point {
+        Point { queue: self.clone(), number: self.awaited.load(Ordering::Relaxed) }
     }
 
     /// A point behind everything queued so far, by foreign code too.
