@@ -1,5 +1,7 @@
 //! Checks that an image is a whole ELF file before CANN's loader, which is not hardened, reads it.
 
+use std::ffi::CStr;
+
 use ctxrt_hal::{Error, ErrorKind, ImageFormat, Result};
 
 const HEADER_BYTES: usize = 64;
@@ -9,12 +11,17 @@ const SYMBOL_BYTES: usize = 24;
 const SHT_SYMTAB: u64 = 2;
 const SHT_STRTAB: u64 = 3;
 const SHT_NOBITS: u64 = 8;
+/// A symbol's binding and type.
+const GLOBAL_FUNCTION: u64 = 0x12;
 const EM_X86_64: u64 = 62;
 const EM_CUDA: u64 = 190;
 
+const MAX_LISTED: usize = 64;
+
 pub const RECOMPILE: &str = "compile the kernel for this chip with CANN's compiler, and load its device object file";
 
-pub fn check(image: &[u8]) -> Result<()> {
+/// Returns the names of the first functions that the image exports.
+pub fn check(image: &[u8]) -> Result<Vec<String>> {
     let problem = match ImageFormat::of(image) {
         ImageFormat::Ptx => "is not an ELF file (an NPU runs no PTX)",
         ImageFormat::Fatbin => "is an NVIDIA fat binary",
@@ -23,8 +30,10 @@ pub fn check(image: &[u8]) -> Result<()> {
         ImageFormat::Elf => match number(image, 18, 2) {
             EM_CUDA => "is an NVIDIA cubin",
             EM_X86_64 => "is compiled for a host",
-            _ if whole(image).is_none() => "is cut short or damaged: one of its tables points outside it",
-            _ => return Ok(()),
+            _ => match functions(image) {
+                Some(names) => return Ok(names),
+                None => "is cut short or damaged: one of its tables points outside it",
+            },
         },
     };
     Err(Error::new(ErrorKind::InvalidModule, format!("the image is no Ascend binary: it {problem}"))
@@ -32,7 +41,8 @@ pub fn check(image: &[u8]) -> Result<()> {
 }
 
 /// `Some` if every table, segment, section and name lies inside the image.
-fn whole(image: &[u8]) -> Option<()> {
+fn functions(image: &[u8]) -> Option<Vec<String>> {
+    let mut functions = Vec::new();
     let range = |offset: u64, bytes: u64| image.get(usize::try_from(offset).ok()?..)?.get(..bytes.try_into().ok()?);
     let table = |offset_at, size_at, entry_bytes| {
         let count = number(image, size_at + 2, 2);
@@ -56,13 +66,16 @@ fn whole(image: &[u8]) -> Option<()> {
             SHT_SYMTAB => {
                 let names = strings(number(section, 40, 4))?;
                 for symbol in contents(section)?.chunks_exact(SYMBOL_BYTES) {
-                    names.get(number(symbol, 0, 4) as usize)?;
+                    let name = names.get(number(symbol, 0, 4) as usize..).filter(|name| !name.is_empty())?;
+                    if number(symbol, 4, 1) == GLOBAL_FUNCTION && functions.len() < MAX_LISTED {
+                        functions.push(CStr::from_bytes_until_nul(name).ok()?.to_string_lossy().into_owned());
+                    }
                 }
             }
             _ => drop(contents(section)?),
         }
     }
-    Some(())
+    Some(functions)
 }
 
 fn number(record: &[u8], offset: usize, bytes: usize) -> u64 {

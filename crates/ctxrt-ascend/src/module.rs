@@ -27,20 +27,23 @@ pub struct Module {
     binary: Handle,
     /// CANN may go on pointing at the bytes that it was given.
     image: Block,
+    /// Only for messages: a kernel's name is not known always to be that of a symbol.
+    functions: Vec<String>,
     /// A [`KernelId`] is the address of one of these.
     kernels: Mutex<HashMap<String, Arc<Kernel>>>,
 }
 
 impl Module {
     pub fn load(api: &Api, bytes: &[u8]) -> Result<Self> {
-        elf::check(bytes)?;
+        let functions = elf::check(bytes)?;
         let option = |r#type, value| aclrtBinaryLoadOption { r#type, value: [value, 0, 0, 0] };
         // Never an empty list, which CANN is not known to accept.
         let mut list = vec![option(ACL_RT_BINARY_LOAD_OPT_LAZY_LOAD, 0)];
         let core_type = arguments::choice("CTXRT_ASCEND_CORE", CORE_TYPES)?;
         list.extend(core_type.map(|magic| option(ACL_RT_BINARY_LOAD_OPT_MAGIC, magic)));
         let options = aclrtBinaryLoadOptions { options: list.as_mut_ptr(), numOpt: list.len() };
-        let mut module = Self { binary: Handle::NULL, image: arguments::to_words(bytes), kernels: Mutex::default() };
+        let mut module =
+            Self { binary: Handle::NULL, image: arguments::to_words(bytes), functions, kernels: Mutex::default() };
         // SAFETY: the image is at least this long and is kept until the binary is unloaded; the rest outlives the call.
         unsafe { api.aclrtBinaryLoadFromData(module.image.as_ptr().cast(), bytes.len(), &options, &mut module.binary) }
             .map_err(|failure| {
@@ -76,7 +79,7 @@ impl Module {
         let (c_name, mut function) = (c_name(name)?, Handle::NULL);
         // SAFETY: the binary is loaded, and the pointers are valid.
         unsafe { api.aclrtBinaryGetFunction(self.binary, c_name.as_ptr(), &mut function) }
-            .map_err(|failure| not_found(failure, "kernel", name))?;
+            .map_err(|failure| not_found(failure, "kernel", name, &self.functions))?;
         let layout = match reported_parameters(api, function) {
             Ok(own) if !own.is_empty() => Layout::Reported(own),
             Err(failure) if failure.kind() != ErrorKind::Unsupported && !is_refusal(&failure) => return Err(failure),
@@ -90,7 +93,7 @@ impl Module {
         let (c_name, mut address, mut bytes) = (c_name(name)?, Handle::NULL, 0);
         // SAFETY: the binary is loaded, and the pointers are valid.
         unsafe { api.aclrtBinaryGetGlobal(self.binary, c_name.as_ptr(), &mut address, &mut bytes) }
-            .map_err(|failure| not_found(failure, "global", name))?;
+            .map_err(|failure| not_found(failure, "global", name, &[]))?;
         Ok((address.bits(), bytes))
     }
 }
@@ -122,10 +125,13 @@ fn is_refusal(failure: &Error) -> bool {
         || matches!(error::code(failure), Some(codes::ACL_ERROR_INVALID_FILE | codes::ACL_ERROR_RT_KERNEL_DUPLICATE))
 }
 
-fn not_found(failure: Error, what: &str, name: &str) -> Error {
+fn not_found(failure: Error, what: &str, name: &str, present: &[String]) -> Error {
     if !is_refusal(&failure) {
         return failure;
     }
-    let cause = format!("the binary has no {what} named {name:?}");
+    let mut cause = format!("the binary has no {what} named {name:?}");
+    if !present.is_empty() {
+        cause += &format!(" (its functions include {})", present.join(", "));
+    }
     error::explain(&failure, ErrorKind::NotFound, &cause, "list its symbols with `readelf -s`")
 }

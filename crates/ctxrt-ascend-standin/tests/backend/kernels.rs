@@ -73,6 +73,16 @@ on_standin! {
         assert!(refusal(&for_machine(1)).contains("CANN refused the binary"));
     }
 
+    fn no_damaged_byte_makes_the_loader_panic(_) {
+        let (context, binary) = (try_open(0, Primary).unwrap(), binary());
+        let tables = (4..64).chain(binary.len() - 360..binary.len());
+        for (index, byte) in tables.flat_map(|index| [(index, 0x7f), (index, 0xff)]) {
+            let mut damaged = binary.clone();
+            damaged[index] ^= byte;
+            assert_eq!(failure(context.load_module(&damaged, None)).kind(), ErrorKind::InvalidModule, "byte {index}");
+        }
+    }
+
     fn a_core_type_is_passed_on_or_refused_by_name(_) {
         let context = try_open(0, Primary).unwrap();
         set_variable("CTXRT_ASCEND_CORE", "vector");

@@ -36,6 +36,7 @@ fn what_an_npu_cannot_run_is_named() {
     folder.write("kernels.cu", "__global__ void saxpy() {}");
     folder.fails(&saxpy("ascend:0").replace(".o", ".ptx"), 2, &["an NPU runs no PTX"]);
     folder.fails(&saxpy("ascend:0").replace(".o", ".cu"), 2, &["runs no CUDA code"]);
+    folder.fails(&saxpy("ascend:0").replace("saxpy", "axpy"), 2, &["\"axpy\"", "saxpy, geometry, scalars, address"]);
     folder.fails(&saxpy("ascend:0").replace("--block 1", "--block 32"), 2, &["limit of 1x1x1"]);
     folder.fails(&saxpy("ascend:0 --check races"), 2, &["needs the CPU device"]);
     folder.fails(&saxpy("ascend:0").replace("in:x.npy", "u64:8"), 1, &["ACL_ERROR_RT_AICORE_EXCEPTION"]);

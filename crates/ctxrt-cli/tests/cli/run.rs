@@ -146,6 +146,14 @@ fn a_trace_has_each_launch_of_each_thread() {
 }
 
 #[test]
+fn a_failed_run_still_has_its_trace() {
+    let folder = Folder::new();
+    assert_eq!(folder.run(&saxpy("--trace trace.json").replace("i32:6", "i32:7")).status, 1);
+    let trace: Value = serde_json::from_slice(&folder.read("trace.json")).unwrap();
+    assert!(trace.to_string().contains("thread 0"), "{trace}");
+}
+
+#[test]
 fn a_long_run_shows_progress_on_a_terminal() {
     let (mut near, mut far) = (0, 0);
     let mut size = libc::winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 };
