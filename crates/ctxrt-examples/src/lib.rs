@@ -17,5 +17,6 @@ pages! {
     callbacks: "docs/callbacks.md",
     errors: "docs/errors.md",
     interop: "docs/interop.md",
+    ascend: "docs/ascend.md",
     process_isolation: "docs/process-isolation.md",
 }
