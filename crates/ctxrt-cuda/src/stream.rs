@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, EventTimeline, Ownership, Result};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::binding::{Native, Relaxed};
 use crate::graph::Graph;
@@ -20,6 +20,8 @@ pub struct Stream {
     pub partition: Option<Arc<Partition>>,
     /// Device memory through which copies between two host ranges go. Made at first need.
     pub relay: OnceLock<Allocation>,
+    /// An event that is never recorded. Made at first need.
+    idle_event: Mutex<Option<u64>>,
     ownership: Ownership,
     event_flags: u32,
     /// Querying a stream ruins its capture, so queries hold this lock.
@@ -67,6 +69,7 @@ impl Stream {
             timeline: EventTimeline::default(),
             partition,
             relay: OnceLock::new(),
+            idle_event: Mutex::default(),
             ownership,
             event_flags,
             capturing: false.into(),
@@ -169,12 +172,19 @@ impl EventDriver for Stream {
     fn wait_stream(&self) -> Result<()> {
         self.query(sys::cuStreamSynchronize).map(drop)
     }
+
+    /// Any synchronization prints, even one that has nothing to wait for.
+    fn flush_output(&self) -> Result<()> {
+        let mut slot = self.idle_event.lock();
+        let event = slot.map_or_else(|| self.create_event(), Ok)?;
+        self.wait_event(*slot.insert(event))
+    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        for event in self.timeline.take_events() {
-            // SAFETY: the timeline owned the event. The driver keeps waits on it valid.
+        for event in self.timeline.take_events().into_iter().chain(self.idle_event.get_mut().take()) {
+            // SAFETY: this stream owned the event. The driver keeps waits on it valid.
             self.native.release(|| unsafe { sys::cuEventDestroy(event as Handle) });
         }
         if self.ownership == Ownership::Owned {

@@ -29,6 +29,10 @@ pub trait EventDriver {
     fn stream_idle(&self) -> Result<bool>;
     /// Blocks until the work queued so far has ended.
     fn wait_stream(&self) -> Result<()>;
+    /// Writes out what ended kernels have printed, for a driver that does so in its waits and not in its queries.
+    fn flush_output(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A recorded event. While a clone is in use, the event is not recorded again.
@@ -104,20 +108,24 @@ impl EventTimeline {
             driver.wait_stream()?;
             return Ok(self.advance(submitted));
         }
-        if deadline.is_some() {
-            // A zero time-out is a query, which must not cost an event.
-            if self.poll(driver)? >= number || deadline <= Some(Instant::now()) {
-                return Ok(self.ended.load(Ordering::Acquire));
-            }
+        // A zero time-out is a query, which must not cost an event.
+        let settled = deadline.is_some() && (self.poll(driver)? >= number || deadline <= Some(Instant::now()));
+        let mut waited = false;
+        if !settled {
+            self.with_event(driver, number, |event| {
+                waited = deadline.is_none() || poll_until(deadline, || driver.event_ended(event))?;
+                if waited {
+                    driver.wait_event(event)?;
+                    self.advance(number);
+                }
+                Ok(())
+            })?;
         }
-        self.with_event(driver, number, |event| {
-            if deadline.is_none() || poll_until(deadline, || driver.event_ended(event))? {
-                driver.wait_event(event)?;
-                self.advance(number);
-            }
-            Ok(())
-        })?;
-        Ok(self.ended.load(Ordering::Acquire))
+        let ended = self.ended.load(Ordering::Acquire);
+        if ended >= number && !waited {
+            driver.flush_output()?;
+        }
+        Ok(ended)
     }
 
     /// Every event made so far, for the back end to destroy with the stream.

@@ -217,7 +217,12 @@ pub fn query_event(event: Handle) -> Outcome {
 
 pub fn synchronize_event(event: Handle) -> Outcome {
     capture::check_restrictions()?;
-    Event::of(event)?.with_record(Timeline::wait)
+    let event = Event::of(event)?;
+    if event.record.lock().is_none() {
+        // There is nothing to wait for, and kernels' output is printed all the same.
+        return Timeline::new(0)?.finish();
+    }
+    event.with_record(Timeline::wait)
 }
 
 pub fn elapsed(milliseconds: Out<f32>, start: Handle, end: Handle) -> Outcome {

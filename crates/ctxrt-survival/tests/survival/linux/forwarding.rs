@@ -1,5 +1,7 @@
 //! What crosses to a healthy worker and back. The conformance suite covers each feature in depth.
 
+use std::time::Duration;
+
 use ctxrt::{Device, ErrorKind, Launch};
 
 use super::command_for;
@@ -56,17 +58,30 @@ pub fn errors_cross_and_break_nothing() {
 pub fn kernel_output_is_not_lost() {
     let output = command_for("printer").output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    assert_eq!(String::from_utf8_lossy(&output.stdout), "hello\nsynchronized\nhello\n");
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "hello\nsynchronized\nhello\ntimed\nhello\nclosed\n".repeat(2));
 }
 
+/// A worker learns of the end of work by queries, as a timed wait does, and a driver's queries print nothing.
 pub fn printer() {
-    let (tenant, _) = Tenant::isolated();
-    let kernel = tenant.add.module().kernel("greet").unwrap();
-    // SAFETY: the kernel only prints.
-    let greet = || unsafe { tenant.stream.launch(&kernel, Launch::new(1, 1), ()) }.unwrap();
-    greet();
-    tenant.stream.synchronize().unwrap();
-    println!("synchronized");
-    greet();
-    tenant.context.close().unwrap();
+    for builder in [isolated(), Device::best().unwrap().context()] {
+        let tenant = Tenant::new(&builder.build().unwrap()).unwrap();
+        let kernel = tenant.add.module().kernel("greet").unwrap();
+        // SAFETY: the kernel only prints.
+        let greet = || unsafe { tenant.stream.launch(&kernel, Launch::new(1, 1), ()) }.unwrap();
+        let say = |line| {
+            // SAFETY: null stands for all of C's streams, through which a driver in this process prints.
+            unsafe { libc::fflush(std::ptr::null_mut()) };
+            println!("{line}");
+        };
+        greet();
+        tenant.stream.synchronize().unwrap();
+        say("synchronized");
+        greet();
+        while !tenant.stream.query().unwrap() {}
+        tenant.stream.synchronize_timeout(Duration::from_secs(60)).unwrap();
+        say("timed");
+        greet();
+        tenant.context.close().unwrap();
+        say("closed");
+    }
 }
