@@ -18,6 +18,9 @@ const NEWEST_PTX: [(Version, Version); 10] = [
     ((13, 0), (9, 0)),
 ];
 
+/// The options that put source files and lines in the output.
+pub const LINE_OPTIONS: [&str; 4] = ["-lineinfo", "--generate-line-info", "-G", "--device-debug"];
+
 /// What will run the code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -79,7 +82,7 @@ impl Plan {
         // NVRTC would otherwise change the whole process's limit while other threads start.
         add("-modify-stack-limit=false", &["-modify-stack-limit", "--modify-stack-limit"]);
         if self.line_info {
-            add("-lineinfo", &["-lineinfo", "--generate-line-info", "-G", "--device-debug"]);
+            add("-lineinfo", &LINE_OPTIONS);
         }
         if nvrtc >= (12, 9) {
             // NVRTC's own cache starts the CUDA driver, which a program on another device has not asked for.

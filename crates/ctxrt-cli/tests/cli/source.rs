@@ -82,5 +82,11 @@ fn reports_name_the_source_line() {
     let folder = project();
     folder.fails(&run("plain").replace("i32:6", "i32:7"), 1, &["kernels.cu:9"]);
     folder.fails(&run("racy --check races"), 1, &["race", "kernels.cu:13"]);
+    let copy = project().with("CTXRT_CACHE_DIR", folder.path("cache"));
+    for folder in [&folder, &copy] {
+        folder.write("alone.cu", SOURCE.replace("#include \"index.h\"", "#define INDEX threadIdx.x"));
+        let line = run("plain").replace("i32:6", "i32:7").replace("src/kernels", "alone");
+        folder.fails(&line, 1, &[&format!("{}:9", folder.path("alone.cu").canonicalize().unwrap().display())]);
+    }
     assert!(folder.succeeds("doctor").stdout.contains("passed  cpu: a kernel compiled from source"));
 }
