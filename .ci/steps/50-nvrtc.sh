@@ -24,5 +24,5 @@ for release in 12 13; do
   export PYTHONPATH=$wheels/$release
   cargo test -p ctxrt-nvrtc --test compile -- --ignored
   cargo test -p ctxrt-cli --test cli source:: -- --ignored
-  cargo test -p ctxrt --doc module::source
+  cargo test -p ctxrt --doc module::source -- --ignored
 done

@@ -8,14 +8,17 @@ use tempfile::{Builder, NamedTempFile};
 
 use super::{Layout, npy};
 
-/// Checks, before any work is done, that each file could be written and that no two are the same.
-pub fn check<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Result<(), String> {
+/// Checks, before any work is done, that each file could be written, and that none is another or the kernel's.
+pub fn check<'a>(paths: impl IntoIterator<Item = &'a Path>, kernel_file: &Path) -> Result<(), String> {
     let mut places = Vec::new();
     for path in paths {
         let Some(place) = place_of(path).map_err(failed(path))? else { continue };
         start_beside(&place).map_err(failed(path))?;
         if places.contains(&place) {
             return Err(format!("{} is named for two results", path.display()));
+        }
+        if kernel_file.canonicalize().is_ok_and(|kernel_file| kernel_file == place) {
+            return Err(format!("{} holds the kernel, and a result would replace it", path.display()));
         }
         places.push(place);
     }
@@ -96,8 +99,12 @@ mod tests {
     fn checking_finds_folders_and_doubles_and_leaves_nothing() {
         let folder = tempfile::tempdir().unwrap();
         let [plain, dotted, slashed] = ["a", "./a", "b/"].map(|name| folder.path().join(name));
-        assert!(check([&*plain, &dotted]).unwrap_err().contains("named for two results"));
-        assert!([folder.path(), &slashed].iter().all(|&path| check([path]).unwrap_err().contains("is a directory")));
+        assert!(check([&*plain, &dotted], "".as_ref()).unwrap_err().contains("named for two results"));
+        assert!(
+            [folder.path(), &slashed]
+                .iter()
+                .all(|&path| check([path], "".as_ref()).unwrap_err().contains("is a directory"))
+        );
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 

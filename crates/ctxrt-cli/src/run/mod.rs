@@ -31,11 +31,12 @@ pub fn run(options: &Options) -> Outcome {
     let arguments = arguments.collect::<Outcome<Vec<_>>>()?;
     let outputs: Vec<_> = (1..).zip(&arguments).filter_map(|(number, it)| Some((number, it.as_output()?))).collect();
     let files = outputs.iter().map(|(_, output)| &output.file).chain([&options.trace]);
-    results::check(files.filter_map(Option::as_deref)).map_err(Failure::Input)?;
+    results::check(files.filter_map(Option::as_deref), &options.file).map_err(Failure::Input)?;
 
+    // Before the first use of a device, which would start the trace that CTXRT_TRACE asks for.
+    options.trace.as_ref().map_or(Ok(()), ctxrt::start_trace)?;
     let device = choose_device(options)?;
     let code = Code::load(options, &device)?;
-    options.trace.as_ref().map_or(Ok(()), ctxrt::start_trace)?;
 
     // Every context exists before any launches, so that the threads really overlap.
     let indexes = (0..options.threads.into()).collect();

@@ -79,6 +79,7 @@ fn a_result_that_cannot_be_written_is_refused_before_the_run() {
     let faulting = saxpy("").replace("i32:6", "i32:7");
     folder.fails(&faulting.replace("result.npy", "absent/result.npy"), 2, &["cannot write absent/result.npy"]);
     folder.fails(&format!("{faulting} --trace result.npy"), 2, &["named for two results"]);
+    folder.fails(&saxpy("--trace ./kernels.ptx"), 2, &["holds the kernel"]);
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn checking_finds_a_write_to_an_input_and_passes_a_right_kernel() {
 
 #[test]
 fn a_trace_has_each_launch_of_each_thread() {
-    let folder = Folder::new();
+    let folder = Folder::new().with("CTXRT_TRACE", "overridden.json");
     folder.succeeds(&saxpy("--threads 2 --repeat 3 --trace trace.json"));
     let trace: Value = serde_json::from_slice(&folder.read("trace.json")).unwrap();
     let launches = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == "saxpy");

@@ -9,10 +9,9 @@ use crate::{Backend, Device, Error, ErrorKind, LibrarySearch, Result, hal, life}
 
 /// CUDA C++ for [`Device::compile`], with its headers and options.
 ///
-/// ```
+/// ```ignore (needs NVRTC: .ci/steps/50-nvrtc.sh runs it)
 /// # use ctxrt::{Device, Launch, Source};
 /// # fn main() -> ctxrt::Result<()> {
-/// # if Source::compiler_version().is_err() { eprintln!("skipped: NVRTC is not installed"); return Ok(()) }
 /// let text = "template <class T> __global__ void scale(T *x) { x[threadIdx.x] *= FACTOR; }";
 /// let source = Source::new("scale.cu", text).option("-DFACTOR=3").instantiate("scale<float>");
 /// let device = Device::best()?;
