@@ -1,0 +1,89 @@
+//! Costs that can be counted. Speed is the benchmark's business.
+
+use crate::support::*;
+
+cases! {
+    an_idle_runtime_uses_no_cpu[OwnProcess],
+    a_buffer_on_one_stream_costs_no_extra_driver_call[CudaStandIn, OwnProcess],
+    moving_a_buffer_to_another_stream_costs_one_wait[CudaStandIn, OwnProcess],
+    cached_memory_and_pooled_objects_cost_no_driver_call[CudaStandIn, OwnProcess],
+    nothing_runs_before_the_first_call[OwnProcess],
+}
+
+fn an_idle_runtime_uses_no_cpu() -> Outcome {
+    const WINDOW: Duration = Duration::from_millis(500);
+    let tenant = own_tenant("idle")?;
+    // Starts every kind of thread that the runtime has.
+    tenant.exercise(1)?;
+    let data = tenant.stream.upload(&pattern(0, 5 * MIB))?;
+    host_task(&tenant.stream, |_| thread::sleep(MOMENT))?;
+    block_on(tenant.stream.download_async(&data))?;
+    on_complete(&tenant.stream, |outcome| outcome)?.get()?;
+    thread::sleep(5 * MOMENT);
+
+    let (time, wakes) = (processor_time(), sleeps());
+    thread::sleep(WINDOW);
+    let (time, wakes) = (processor_time() - time, sleeps() - wakes);
+    // The clock ticks every 10 ms, and NVIDIA's driver wakes a few times a second. The slowest poll would wake 100 times.
+    assert!(time <= WINDOW / 20 && wakes < 50, "it used {time:?} and woke {wakes} times in {WINDOW:?}");
+    Ok(())
+}
+
+/// The driver calls that `body` makes on this thread.
+fn calls_of(body: impl FnOnce() -> ctxrt::Result<()>) -> Outcome<Vec<(String, u64)>> {
+    let control = CudaControl::load();
+    control.take_thread_calls();
+    body()?;
+    Ok(control.take_thread_calls())
+}
+
+fn a_buffer_on_one_stream_costs_no_extra_driver_call() -> Outcome {
+    let tenant = tenant()?;
+    let (a, b, mut sum) =
+        (tenant.stream.upload(&[1u32])?, tenant.stream.upload(&[2u32])?, tenant.stream.zeros::<u32>(1)?);
+    // SAFETY: each buffer has one element.
+    let launch = |_| unsafe { tenant.stream.launch(tenant.kernel("add"), tenant.shape(1), (1u64, &a, &b, &mut sum)) };
+    assert_eq!(calls_of(|| (0..100).try_for_each(launch))?, [("cuLaunchKernel".into(), 100)]);
+    assert_eq!(calls_of(|| tenant.stream.fill(&mut sum, 1))?, [("cuMemsetD32Async".into(), 1)]);
+    let control = CudaControl::load();
+    assert_eq!(control.calls("cuStreamWaitEvent"), 0);
+    Ok(())
+}
+
+fn moving_a_buffer_to_another_stream_costs_one_wait() -> Outcome {
+    let (first, second, control) = (tenant()?, tenant()?, CudaControl::load());
+    let data = first.stream.zeros(1)?;
+    let hold = first.hold()?;
+    first.update(&data, 1, 1)?;
+    let records = control.calls("cuEventRecord");
+    (0..10).try_for_each(|_| second.update(&data, 1, 1))?;
+    assert_eq!((control.calls("cuEventRecord") - records, control.calls("cuStreamWaitEvent")), (1, 1));
+    hold.release();
+    // Work that is known to have ended needs no wait.
+    second.stream.synchronize()?;
+    assert_eq!(calls_of(|| first.update(&data, 1, 1))?, [("cuLaunchKernel".into(), 1)]);
+    Ok(())
+}
+
+fn cached_memory_and_pooled_objects_cost_no_driver_call() -> Outcome {
+    let Tenant { context, stream, .. } = tenant()?;
+    let churn = || {
+        // SAFETY: it is never read.
+        unsafe { stream.uninit::<u8>(MIB) }?;
+        context.create_stream()?;
+        stream.record_event()?;
+        device().context().build()?.close()
+    };
+    churn()?;
+    assert_eq!(calls_of(|| (0..10).try_for_each(|_| churn()))?, []);
+    Ok(())
+}
+
+fn nothing_runs_before_the_first_call() -> Outcome {
+    assert_eq!((thread_count(), workers()), (1, Vec::new()));
+    let mapped = std::fs::read_to_string("/proc/self/maps")?;
+    for library in ["libcuda.", "standin.", "libacl", "libascend"] {
+        assert!(!mapped.contains(library), "{library} is loaded");
+    }
+    Ok(())
+}

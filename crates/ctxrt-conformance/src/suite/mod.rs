@@ -1,0 +1,40 @@
+//! The runtime's documented behaviour, a module for each topic.
+
+mod batches;
+mod callbacks;
+mod closing;
+mod contexts;
+mod copies;
+mod costs;
+mod devices;
+mod futures;
+mod graphs;
+mod interop;
+mod isolation;
+mod launches;
+mod memory;
+pub mod modules;
+mod ordering;
+mod streams;
+mod trace;
+
+/// The slowest come first, so that the processes end together.
+pub const MODULES: &[&[crate::case::Case]] = &[
+    isolation::CASES,
+    copies::CASES,
+    costs::CASES,
+    trace::CASES,
+    devices::CASES,
+    closing::CASES,
+    contexts::CASES,
+    interop::CASES,
+    memory::CASES,
+    modules::CASES,
+    batches::CASES,
+    graphs::CASES,
+    callbacks::CASES,
+    futures::CASES,
+    launches::CASES,
+    ordering::CASES,
+    streams::CASES,
+];

@@ -1,0 +1,109 @@
+//! The timeline.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+cases! {
+    the_trace_shows_each_kind_of_work_with_device_times[Kernels, OwnProcess],
+    any_name_stays_plain_text[OwnProcess],
+    the_trace_from_the_environment_is_whole_at_exit,
+    a_trace_that_cannot_start_is_explained[OwnProcess],
+}
+
+fn events_in(file: &Path) -> Outcome<Vec<Value>> {
+    let mut trace: Value = serde_json::from_slice(&std::fs::read(file)?)?;
+    Ok(serde_json::from_value(trace["traceEvents"].take())?)
+}
+
+/// The events of what `work` does.
+fn traced(work: impl FnOnce() -> Outcome) -> Outcome<Vec<Value>> {
+    let file = tempfile::NamedTempFile::new()?;
+    ctxrt::start_trace(file.path())?;
+    work()?;
+    ctxrt::flush_trace()?;
+    events_in(file.path())
+}
+
+fn find<'a>(events: &'a [Value], field: &str, value: &str) -> &'a Value {
+    let found = events.iter().find(|event| event.pointer(field).is_some_and(|found| found == value));
+    found.unwrap_or_else(|| panic!("no event has {value:?} at {field}: {events:#?}"))
+}
+
+fn the_trace_shows_each_kind_of_work_with_device_times() -> Outcome {
+    let events = traced(|| {
+        let first = own_tenant("traced")?;
+        let second = first.with_new_stream()?;
+        let mut data = first.stream.upload(&[1u32; 25])?;
+        let (graph, ()) = first.context.record(|recorder| first.on(recorder).update(&data, 1, 1))?;
+        let hold = first.hold()?;
+        first.stream.fill(&mut data, 2)?;
+        second.stream.batch(|| (0..3).try_for_each(|_| second.update(&data, 1, 1)))?;
+        second.stream.replay(&graph)?;
+        thread::sleep(5 * MOMENT);
+        hold.release();
+        second.delay(2 * MOMENT)?;
+        second.stream.on_complete(drop)?;
+        assert_eq!(second.stream.download(&data)?, [6; 25]);
+        Ok(first.context.close()?)
+    })?;
+    let number = |event: &Value, field: &str| event[field].as_f64().expect("it is a number");
+    let (context, affine) = (find(&events, "/args/name", "traced"), find(&events, "/name", "affine"));
+    let holds: Vec<_> = events.iter().filter(|event| event["name"] == "hold").collect();
+    let (delay, hold): (Vec<&Value>, _) = holds.into_iter().partition(|event| event["tid"] == affine["tid"]);
+    let (&[delay], &[hold]) = (&delay[..], &hold[..]) else { panic!("each stream has one such kernel: {events:#?}") };
+    assert!(number(delay, "dur") >= MOMENT.as_micros() as f64, "{delay}");
+    // The launch was queued long before it could start. Two tracks' clocks agree only roughly.
+    let lag = number(hold, "ts") + number(hold, "dur") - number(affine, "ts");
+    assert!(
+        lag < 3.0 * MOMENT.as_micros() as f64 && number(affine, "ts") <= number(delay, "ts"),
+        "{hold} {affine} {delay}"
+    );
+    for category in ["kernel", "copy", "fill", "wait", "host"] {
+        assert_eq!(find(&events, "/cat", category)["pid"], context["pid"]);
+    }
+    find(&events, "/name", "callback");
+    assert_eq!(find(&events, "/name", "copy host to device")["args"]["bytes"], 100);
+    for event in events.iter().filter(|event| event["ph"] == "X") {
+        assert!(number(event, "ts") >= 0.0 && number(event, "dur") >= 0.0, "{event}");
+        assert!(events.iter().any(|track| track["name"] == "thread_name" && track["tid"] == event["tid"]), "{event}");
+    }
+    Ok(())
+}
+
+fn any_name_stays_plain_text() -> Outcome {
+    let name = "\"},{\\ \n\0\u{1b}[31m </script><b>& \u{2028} 名 🙂";
+    let events = traced(|| Ok(own_tenant(name)?.exercise(1)?))?;
+    assert_eq!(find(&events, "/args/name", name)["pid"], find(&events, "/cat", "copy")["pid"]);
+    Ok(())
+}
+
+fn the_trace_from_the_environment_is_whole_at_exit() -> Outcome {
+    // Enough for the file to be written more than once.
+    const FILLS: usize = 3000;
+    let program = || {
+        let Tenant { stream, .. } = tenant()?;
+        let mut data = stream.upload(&[0u8; 4])?;
+        (0..FILLS).try_for_each(|_| stream.fill(&mut data, 1))?;
+        Ok(stream.synchronize()?)
+    };
+    // The program exits without dropping anything, so it must not make a file of its own.
+    let file = std::env::temp_dir().join(format!("ctxrt-trace-{}.json", std::process::id()));
+    let file = tempfile::TempPath::try_from_path(file)?;
+    let output = as_program(&[("CTXRT_TRACE", file.as_os_str())], program)?;
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    assert_eq!(events_in(&file)?.iter().filter(|event| event["cat"] == "fill").count(), FILLS);
+    Ok(())
+}
+
+fn a_trace_that_cannot_start_is_explained() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    fails(ctxrt::start_trace(folder.path().join("absent/trace.json")), InvalidArgument, &["absent/trace.json"]);
+    let file = folder.path().join("trace.json");
+    ctxrt::start_trace(&file)?;
+    fails(ctxrt::start_trace(&file), InvalidArgument, &["already"]);
+    assert!(!events_in(&file)?.is_empty());
+    Ok(())
+}
