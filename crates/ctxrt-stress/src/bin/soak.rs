@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ctxrt::{Context, Device, Isolation};
 use ctxrt_stress::{MIX_PTX, Model, Plan};
 
-const USAGE: &str = "usage: soak [--threads 16] [--operations 10000000] [--contexts 100000] [--seed 1]";
+const USAGE: &str = "usage: soak [--threads 16] [--operations 10000000] [--contexts 100000] [--seed 1] [--only-shared]";
 const SAMPLES: u64 = 200;
 const MIB: f64 = (1 << 20) as f64;
 
@@ -44,6 +44,7 @@ fn main() -> Outcome<()> {
 
 fn plan(device: &Device) -> Outcome<Plan> {
     let mut arguments = pico_args::Arguments::from_env();
+    let only_shared = arguments.contains("--only-shared");
     let mut number = |name, default: u64| arguments.opt_value_from_str(name).map(|value| value.unwrap_or(default));
     let (threads, seed) = (number("--threads", 16)? as usize, number("--seed", 1)?);
     let (operations, visits) = (number("--operations", 10_000_000)?, number("--contexts", 100_000)?);
@@ -55,7 +56,9 @@ fn plan(device: &Device) -> Outcome<Plan> {
     }
     // A GPU time-slices native contexts, so one that stayed would set the pace of the whole run.
     let (mut residents, mut rare_visits) = (vec![Isolation::Shared; threads], vec![(10_000, Isolation::Native)]);
-    if let units @ 1.. = device.properties().partition_granularity {
+    if only_shared {
+        rare_visits.clear();
+    } else if let units @ 1.. = device.properties().partition_granularity {
         residents[0] = Isolation::Partition { units };
         rare_visits.push((1000, residents[0]));
     }

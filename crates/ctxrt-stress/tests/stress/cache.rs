@@ -62,9 +62,13 @@ fn phases(random: &mut Rng) -> Steps {
     steps
 }
 
-/// The most in use, the most that the cache held, and the most that `from_driver` gave, which is told what is held.
+/// Gives the bytes that the driver has handed out. Memory goes back on another thread, so a figure above the first
+/// argument is read again once that has settled at the second, which is what the cache holds.
+type FromDriver<'a> = &'a dyn Fn(usize, usize) -> usize;
+
+/// The most in use, the most that the cache held, and the most that the driver had handed out.
 /// A dropped buffer is in use until the work on it has ended.
-fn run(context: &Context, streams: usize, steps: Steps, from_driver: &dyn Fn(usize) -> usize) -> Result<[usize; 3]> {
+fn run(context: &Context, streams: usize, steps: Steps, from_driver: FromDriver<'_>) -> Result<[usize; 3]> {
     let streams = (0..streams).map(|_| context.create_stream()).collect::<Result<Vec<_>>>()?;
     let (mut slots, mut random, mut peaks) = (HashMap::new(), Rng::with_seed(0), [0; 3]);
     for steps in steps.chunks(STEPS_AHEAD) {
@@ -83,48 +87,53 @@ fn run(context: &Context, streams: usize, steps: Steps, from_driver: &dyn Fn(usi
         }
         context.synchronize()?;
         let usage = context.memory_usage();
-        peaks[2] = peaks[2].max(from_driver(usage.in_use + usage.cached));
+        peaks[2] = peaks[2].max(from_driver(peaks[2], usage.in_use + usage.cached));
     }
     Ok(peaks)
 }
 
-/// Returns what passed the bound.
-fn measure(device: &Device, from_driver: &dyn Fn(usize) -> usize) -> Vec<String> {
-    let mut over = Vec::new();
+/// The highest ratios to the peak in use: the cache's, and the driver's.
+fn measure(device: &Device, from_driver: FromDriver<'_>) -> (f64, f64) {
+    let mut highest = (0.0, 0.0);
     for ((name, workload), streams) in WORKLOADS.iter().flat_map(|workload| [(workload, 1), (workload, 4)]) {
         let context = device.context().build().unwrap();
         let peaks = run(&context, streams, workload(&mut Rng::with_seed(streams as u64)), from_driver).unwrap();
         context.trim_cache().unwrap();
         assert_eq!(context.memory_usage().cached, 0);
         let [cache, driver] = [peaks[1], peaks[2]].map(|held| held as f64 / peaks[0] as f64);
-        let line = format!("{name}, {streams} streams: {} MiB; cache {cache:.2}, driver {driver:.2}", peaks[0] / MIB);
-        println!("{line}");
-        over.extend((cache.max(driver) > BOUND).then_some(line));
+        println!("{name}, {streams} streams: {} MiB; cache {cache:.2}, driver {driver:.2}", peaks[0] / MIB);
+        highest = (cache.max(highest.0), driver.max(highest.1));
     }
-    over
+    highest
 }
 
 #[test]
 fn the_cache_holds_little_more_than_the_peak() {
     ctxrt_cuda_standin::in_child(|driver| {
-        // Memory goes back on another thread. `held` leaves out each buffer's rounding, of under 256 bytes.
-        let from_driver = |held| {
-            crate::eventually(|| driver.live().device_bytes as usize <= held + MIB / 2);
+        // `held` leaves out each buffer's rounding, of under 256 bytes.
+        let from_driver = |highest: usize, held| {
+            crate::eventually(|| driver.live().device_bytes as usize <= highest.max(held + MIB / 2));
             driver.live().device_bytes as usize
         };
-        assert_eq!(measure(&Device::best().unwrap(), &from_driver), Vec::<String>::new());
+        let (cache, driver) = measure(&Device::best().unwrap(), &from_driver);
+        assert!(cache <= BOUND && (1.0..=BOUND).contains(&driver), "cache {cache}, driver {driver}");
     });
 }
 
-/// The driver's figure here includes its own rounding, which the runtime does not control, so it is only shown.
+/// The driver's figure here includes what its pool holds back, which the runtime does not control, so it is only shown.
 #[test]
 #[ignore = "needs a GPU that nothing else uses"]
 fn the_cache_holds_little_more_than_the_peak_on_a_gpu() {
     let context = Device::open("cuda:0").and_then(|device| device.default_context()).unwrap();
     let free_at_first = context.free_device_memory().unwrap();
-    let taken = |_| free_at_first.saturating_sub(context.free_device_memory().unwrap());
-    measure(context.device(), &taken);
-    assert_eq!(measure(context.device(), &|_| 0), Vec::<String>::new());
+    let taken = || free_at_first.saturating_sub(context.free_device_memory().unwrap());
+    let from_driver = |highest, _| {
+        if taken() > highest {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        taken()
+    };
+    assert!(measure(context.device(), &from_driver).0 <= BOUND);
 }
 
 #[test]

@@ -121,3 +121,36 @@ fn a_dropped_process_context_finishes_what_a_neighbour_waits_for() {
     drop(gate);
     waiter.synchronize_timeout(PATIENCE).unwrap();
 }
+
+#[test]
+fn a_host_task_cannot_close_a_context_whose_callback_waits_for_it() {
+    let ([own, other], (sender, receiver), both_run) = (two_contexts(), mpsc::channel(), Arc::new(Barrier::new(2)));
+    let (stream, watched, task_runs) = (own.default_stream(), other.default_stream(), both_run.clone());
+    let task = move |_| {
+        task_runs.wait();
+        sender.send(other.close().map_err(|error| error.kind())).unwrap();
+    };
+    stream.host_task(task).unwrap();
+    let wait_for_task = move |_| {
+        both_run.wait();
+        stream.synchronize().unwrap();
+    };
+    watched.on_complete(wait_for_task).unwrap();
+    assert_eq!(receiver.recv_timeout(PATIENCE).expect("the call returns"), Err(ErrorKind::WouldDeadlock));
+}
+
+#[test]
+fn a_held_copy_that_the_driver_refuses_never_reads_as_done() {
+    ctxrt_cuda_standin::in_child(|driver| {
+        for _ in 0..200 {
+            let stream = Device::best().unwrap().context().build().unwrap().default_stream();
+            let (buffer, gate) = (stream.upload(&[1u8]).unwrap(), hold(&stream));
+            let download = stream.download_async(&buffer);
+            driver.fail_symbol("cuMemcpyAsync", 999);
+            drop(gate);
+            let outcome = pollster::block_on(download);
+            driver.stop_failing();
+            assert_eq!(outcome.map_err(|error| error.driver_code()), Err(Some(999)));
+        }
+    });
+}

@@ -98,15 +98,16 @@ impl Context {
             return invalid("a default context is shared with other code and cannot be closed");
         }
         let _closing = Closing::begin(tenant.id)?;
-        let wait =
-            |done: &dyn Fn() -> hal::Result<bool>| if hal::poll_until(deadline, done)? { Ok(()) } else { timed_out() };
-        // A call in flight may be waiting for work that this thread's callback holds back.
-        let refuse_deadlock = || tenant.queues().iter().try_for_each(|queue| queue.last().refuse_deadlock());
-        if queue::in_callback() {
-            refuse_deadlock()?;
-        }
+        // A call in flight, or a callback, may be waiting for work that this thread's own callback holds back.
+        let refuse_deadlock =
+            || if queue::in_callback() { tenant.queues().iter().try_for_each(Queue::refuse_deadlock) } else { Ok(()) };
+        let wait = |done: &dyn Fn() -> bool| {
+            let is_done = || if done() { Ok(true) } else { refuse_deadlock().map(|()| false) };
+            if hal::poll_until(deadline, is_done)? { Ok(()) } else { timed_out() }
+        };
+        refuse_deadlock()?;
         tenant.refuse_calls();
-        wait(&|| if tenant.calls_drained() { Ok(true) } else { refuse_deadlock().map(|()| false) })?;
+        wait(&|| tenant.calls_drained())?;
         let queues = tenant.queues();
         for queue in &queues {
             let ended = queue.tail().and_then(|tail: Point| tail.flush(deadline));
@@ -115,7 +116,7 @@ impl Context {
                 ended?;
             }
         }
-        wait(&|| Ok(tenant.lanes.are_idle()))?;
+        wait(&|| tenant.lanes.are_idle())?;
 
         // Destroying streams waits for nothing, and gives a partition's units back before this returns.
         let backing = inner.backing.lock().take();

@@ -111,18 +111,18 @@ impl Queue {
         batch.shape.clear();
         batch.numbers.clear();
         state.batch = batch;
-        outcome.map_err(|error| self.tenant.lost_work.latch(error))
+        outcome
     }
 
     fn release_batch(self: &Arc<Self>, state: &mut State, batch: &mut Batch) -> hal::Result<()> {
         if let Some(&last) = batch.numbers.last().filter(|_| batch.shape.len() >= MIN_LAUNCHES)
             && let Some(graph) = self.graph_for(state, batch)
         {
-            return self.release(state, last, &Command::Graph(graph), None);
+            return self.release_late(state, last, &Command::Graph(graph), None);
         }
         let mut outcome = Ok(());
         for (launch, &number) in batch.launches.iter().zip(&batch.numbers) {
-            outcome = outcome.and(self.release(state, number, &Command::Launch(launch.as_launch()), None));
+            outcome = outcome.and(self.release_late(state, number, &Command::Launch(launch.as_launch()), None));
         }
         outcome
     }

@@ -79,9 +79,9 @@ impl Queue {
                     return state.held.push_front(Held::Behind(point, true));
                 }
                 Held::Task(number) if !self.lane.has_finished_task(number) => return state.held.push_front(entry),
-                Held::Task(number) => self.release(&mut state, number, &Command::Nothing, None),
+                Held::Task(number) => self.release_late(&mut state, number, &Command::Nothing, None),
                 Held::Command(number, command, name) => {
-                    self.release(&mut state, number, &command.as_command(), name.as_deref())
+                    self.release_late(&mut state, number, &command.as_command(), name.as_deref())
                 }
                 Held::Mark => self.mark_released(&mut state),
             };

@@ -239,12 +239,28 @@ impl Queue {
             return self.collect(state, number, serial, launch);
         }
         let flushed = self.flush_batch(state);
-        self.release(state, number, command, name).and(flushed)
+        let outcome = self.hand_over(state, number, command, name);
+        self.released.store(number, Ordering::Release);
+        outcome.and(flushed)
+    }
+
+    /// Releases a command whose call has already returned `Ok`. Its failure is kept before it counts as released.
+    pub(super) fn release_late(
+        self: &Arc<Self>,
+        state: &mut State,
+        number: u64,
+        command: &Command<'_>,
+        kernel: Option<&str>,
+    ) -> hal::Result<()> {
+        let outcome =
+            self.hand_over(state, number, command, kernel).map_err(|error| self.tenant.lost_work.latch(error));
+        self.released.store(number, Ordering::Release);
+        outcome
     }
 
     /// Hands one command to the back end.
     #[inline(always)]
-    pub(super) fn release(
+    fn hand_over(
         self: &Arc<Self>,
         state: &mut State,
         number: u64,
@@ -258,12 +274,10 @@ impl Queue {
         let raw = state.raw.as_ref().ok_or_else(error::closed)?;
         // SAFETY: the state lock excludes other submissions, and the trackers keep what the command names alive.
         let submit = |number, command: &Command<'_>| unsafe { raw.native.hal.submit(raw.id, number, command) };
-        let outcome = match &mut state.track {
+        match &mut state.track {
             None => submit(number, command),
             Some(track) => track.time(self, raw, number, (command, kernel), submit),
-        };
-        self.released.store(number, Ordering::Release);
-        outcome
+        }
     }
 
     /// Makes the end of everything issued so far visible on its own.

@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::held::Held;
 use super::{Point, Queue, lane};
 use crate::error::{fail, timed_out};
+use crate::spin::spin_until;
 use crate::{ErrorKind, hal, life, trace};
 
 impl Point {
@@ -126,8 +127,18 @@ impl Point {
 impl Queue {
     /// How the work up to `number` went, once it has ended or the context has faulted.
     pub fn outcome(&self, number: u64) -> hal::Result<()> {
+        // The back end can report a command that it refused as ended a moment before that failure is kept.
+        if !self.is_released(number) {
+            spin_until(|| self.is_released(number) || self.tenant.fault.check().is_err());
+        }
         self.tenant.health()?;
         self.lane.take_report(number)
+    }
+
+    /// Fails inside a callback that this queue's work, or the wait of its running callback, cannot end before.
+    pub fn refuse_deadlock(self: &Arc<Self>) -> hal::Result<()> {
+        let awaited = self.lane.waiting_for.lock().clone();
+        awaited.into_iter().chain([self.last()]).try_for_each(|point| point.refuse_deadlock())
     }
 
     fn release_open_batch(self: &Arc<Self>, number: u64) {
