@@ -146,7 +146,7 @@ impl Arena {
             if self.0.limits.follows_peak { heap.make_room_for(size) } else { Vec::new() }
         };
         self.0.release(surplus);
-        let grown = self.grow(context, kind, size, user);
+        let grown = self.grow(context, kind, bytes, size, user);
         self.0.with_state(|state| if grown.is_ok() { state.note_peak() } else { *state.charged(kind) -= bytes });
         grown
     }
@@ -201,7 +201,8 @@ impl Arena {
         }
     }
 
-    fn grow(&self, context: &Context, kind: MemoryKind, size: usize, user: u64) -> hal::Result<Free> {
+    /// A new block of `size` bytes, for a caller who asked for `bytes`.
+    fn grow(&self, context: &Context, kind: MemoryKind, bytes: usize, size: usize, user: u64) -> hal::Result<Free> {
         let native = context.native()?;
         let segment_size = if self.0.capabilities.suballocation { segment_size(size) } else { size };
         let attempt = || match native.segment(kind, segment_size) {
@@ -227,7 +228,8 @@ impl Arena {
             }
             let device =
                 native.hal.memory_info().map(|(free, total)| format!(", and the device has {free} of {total} free"));
-            let message = format!("{size} bytes of {} memory were asked for{}", name(kind), device.unwrap_or_default());
+            let message =
+                format!("{bytes} bytes of {} memory were asked for{}", name(kind), device.unwrap_or_default());
             let error = hal::Error::new(cause.kind(), format!("{}: {message}", cause.message()));
             cause.code().into_iter().fold(error, |error, (code, name)| error.with_code(code, name.to_owned()))
         })
