@@ -26,6 +26,7 @@ pub fn serve() -> ExitCode {
         *RUNNING.lock().expect("nothing panics under this lock") = name;
         if let Err(failure) = (case.run)().and_then(|()| support::check_after_test()) {
             println!("{}", failure.0);
+            support::stand_in().iter().flat_map(|driver| driver.misuse()).for_each(|breach| println!("{breach}"));
             return ExitCode::FAILURE;
         }
         println!("{PASSED}");

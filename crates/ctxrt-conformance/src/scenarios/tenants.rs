@@ -43,9 +43,10 @@ fn row_20_the_device_is_full() -> Outcome {
         device => device,
     };
     let (total, neighbour) = (device.properties().total_memory, Tenant::build(device.context())?);
-    neighbour.exercise(1)?;
+    // This keeps a block of the driver's, in which the neighbour has room to go on.
+    let _foothold = neighbour.stream.zeros::<u8>(1)?;
     let greedy = Tenant::build(device.context().name("greedy").cache_limit(total))?;
-    let piece = (total / 8 + 1).next_multiple_of(2 * MIB);
+    let piece = (total / 7).next_multiple_of(2 * MIB);
     // SAFETY: none of this memory is read.
     let take = |tenant: &Tenant, bytes| unsafe { tenant.stream.uninit::<u8>(bytes) };
     let (mut kept, refusal) = flood(8, || take(&greedy, piece));

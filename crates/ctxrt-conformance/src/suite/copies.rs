@@ -85,7 +85,7 @@ fn copies_between_contexts_and_devices() -> Outcome {
 }
 
 fn a_copy_larger_than_the_staging_memory() -> Outcome {
-    set_variable("CTXRT_STAGING_MIB", "4");
+    set_variable("CTXRT_STAGING_MIB", "8");
     let (tenant, data) = (own_tenant("staged")?, pattern(1, 33 * MIB + 5));
     tenant.delay(MOMENT)?;
     let buffer = tenant.stream.upload(&data)?;

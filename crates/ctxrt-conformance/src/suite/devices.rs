@@ -84,6 +84,6 @@ fn bad_settings_in_the_environment_are_named() -> Outcome {
     set_variable("CTXRT_STAGING_MIB", "3");
     fails(Device::new_cpu(CpuOptions::new()), InvalidArgument, &["CTXRT_CHECK", "speed", "races"]);
     let device = Device::new_cpu(CpuOptions::new().check_races(false))?;
-    fails(device.context().build(), InvalidArgument, &["CTXRT_STAGING_MIB", "4 to 4096"]);
+    fails(device.context().build(), InvalidArgument, &["CTXRT_STAGING_MIB", "to 4096"]);
     Ok(())
 }

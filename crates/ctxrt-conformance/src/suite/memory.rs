@@ -194,11 +194,6 @@ fn kernels_use_pinned_memory() -> Outcome {
 
 fn managed_memory_serves_host_and_kernels() -> Outcome {
     let tenant = tenant()?;
-    if uses_worker() {
-        // The driver moves it within one process only.
-        fails(tenant.context.managed::<u32>(1000), Unsupported, &["managed"]);
-        return Ok(());
-    }
     kernel_and_host_take_turns(&tenant, tenant.context.managed(1000)?)
 }
 

@@ -29,7 +29,7 @@ fn traced(work: impl FnOnce() -> Outcome) -> Outcome<Vec<Value>> {
 
 fn find<'a>(events: &'a [Value], field: &str, value: &str) -> &'a Value {
     let found = events.iter().find(|event| event.pointer(field).is_some_and(|found| found == value));
-    found.unwrap_or_else(|| panic!("no event has {value:?} at {field}: {events:#?}"))
+    found.unwrap_or_else(|| panic!("no event has {value:?} at {field}: {events:?}"))
 }
 
 fn the_trace_shows_each_kind_of_work_with_device_times() -> Outcome {
@@ -39,21 +39,21 @@ fn the_trace_shows_each_kind_of_work_with_device_times() -> Outcome {
         let mut data = first.stream.upload(&[1u32; 25])?;
         let (graph, ()) = first.context.record(|recorder| first.on(recorder).update(&data, 1, 1))?;
         let hold = first.hold()?;
-        first.stream.fill(&mut data, 2)?;
+        first.stream.fill(&mut data, 0)?;
         second.stream.batch(|| (0..3).try_for_each(|_| second.update(&data, 1, 1)))?;
         second.stream.replay(&graph)?;
         thread::sleep(5 * MOMENT);
         hold.release();
         second.delay(2 * MOMENT)?;
         second.stream.on_complete(drop)?;
-        assert_eq!(second.stream.download(&data)?, [6; 25]);
+        assert_eq!(second.stream.download(&data)?, [4; 25]);
         Ok(first.context.close()?)
     })?;
     let number = |event: &Value, field: &str| event[field].as_f64().expect("it is a number");
     let (context, affine) = (find(&events, "/args/name", "traced"), find(&events, "/name", "affine"));
     let holds: Vec<_> = events.iter().filter(|event| event["name"] == "hold").collect();
     let (delay, hold): (Vec<&Value>, _) = holds.into_iter().partition(|event| event["tid"] == affine["tid"]);
-    let (&[delay], &[hold]) = (&delay[..], &hold[..]) else { panic!("each stream has one such kernel: {events:#?}") };
+    let (&[delay], &[hold]) = (&delay[..], &hold[..]) else { panic!("each stream has one such kernel: {events:?}") };
     assert!(number(delay, "dur") >= MOMENT.as_micros() as f64, "{delay}");
     // The launch was queued long before it could start. Two tracks' clocks agree only roughly.
     let lag = number(hold, "ts") + number(hold, "dur") - number(affine, "ts");

@@ -33,13 +33,14 @@ impl Flags {
 }
 
 impl Tenant {
-    /// Holds the stream up with a kernel, or with a host task on a device for which the suite has none.
+    /// Holds the stream up with a kernel, or with a host task where no kernel can do it.
     pub fn hold(&self) -> Result<Hold> {
-        if !self.has_kernels() {
+        let device = self.context.device();
+        let reaches_flags = device.properties().mapped_host_memory || self.context.isolation() != Isolation::Process;
+        if !self.has_kernels() || !reaches_flags {
             return self.hold_on_host();
         }
         let mut buffer = Arc::new(self.context.pinned::<u32>(2)?);
-        let device = self.context.device();
         let limit = if is_hardware(device) { HARDWARE_LIMIT } else { 2 * PATIENCE }.as_nanos() as u64;
         let (kernel, shape) = (self.kernel("hold"), Launch::new(1, 1));
         // SAFETY: the kernel touches only the two flags, as atomics would, and they are kept alive until it ends.
