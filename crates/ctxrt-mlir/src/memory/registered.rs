@@ -48,7 +48,8 @@ fn stop_kernels() -> Result<Option<RwLockWriteGuard<'static, ()>>> {
 fn pieces_around(range: &Range<Address>) -> Option<Range<Address>> {
     let pinned = PINNED.0.read();
     let pieces = pinned.range(..range.end).rev().map(|(&start, piece)| start..start + piece.len());
-    pieces.take_while(|piece| piece.end > range.start).reduce(|later, earlier| earlier.start..later.end)
+    let overlaps = |piece: &Range<Address>| piece.end > range.start && !range.is_empty();
+    pieces.take_while(overlaps).reduce(|later, earlier| earlier.start..later.end)
 }
 
 /// The parts of registrations that lie in `range`.
@@ -110,7 +111,7 @@ fn restore(gpu: &Gpu, parts: Vec<Range<Address>>) {
 /// The program keeps the memory while work uses it.
 unsafe fn register(range: Range<Address>) -> Result {
     // Kernels reach host-shared memory as it is.
-    if range.is_empty() || ALLOCATIONS.find(range.start).is_some() {
+    if range == (0..0) || ALLOCATIONS.find(range.start).is_some() {
         return Ok(());
     }
     let (gpu, mut registered) = (gpu::current()?, REGISTERED.lock());
