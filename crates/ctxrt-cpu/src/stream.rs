@@ -181,7 +181,8 @@ impl Stream {
         if !was_active {
             self.clone().schedule(None);
         }
-        latch.check()
+        // As on a GPU, a launch does not report its own fault, however soon that comes.
+        Ok(())
     }
 
     fn schedule(self: Arc<Self>, step: Option<Step>) {

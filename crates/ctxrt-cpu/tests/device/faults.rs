@@ -14,6 +14,16 @@ fn an_overrun_names_the_buffer_the_kernel_and_the_thread() {
 }
 
 #[test]
+fn a_launch_never_reports_its_own_fault() {
+    for _ in 0..300 {
+        let rig = Rig::new();
+        let stream = rig.stream();
+        stream.run("count", 1, &[8]);
+        assert_fails(stream.finish(), ErrorKind::DeviceFault, &["0x8"]);
+    }
+}
+
+#[test]
 fn memory_freed_under_a_running_kernel_is_a_report() {
     let rig = Rig::new();
     let stream = rig.stream();

@@ -83,11 +83,7 @@ impl Stream<'_> {
     pub fn submit(&self, command: Command<'_>) -> Result<()> {
         self.last.set(self.last.get() + 2);
         // SAFETY: the ids are live, and the CPU device checks every address.
-        match unsafe { self.rig.context.submit(self.id, self.last.get(), &command) } {
-            // The command may fault before the call returns. `finish` reports that too.
-            Err(error) if error.kind() == ErrorKind::DeviceFault => Ok(()),
-            outcome => outcome,
-        }
+        unsafe { self.rig.context.submit(self.id, self.last.get(), &command) }
     }
 
     pub fn fill(&self, to: Allocation, pattern: u32) {

@@ -111,10 +111,13 @@ impl Link {
         while sent.is_ok() && self.latch.check().is_ok() && matches!(answers.get(&ticket), Some(None)) {
             self.answered.wait(&mut answers);
         }
-        let answer = answers.remove(&ticket).flatten().unwrap_or_default();
+        let answer = answers.remove(&ticket).flatten();
         drop(answers);
-        self.latch.check().and(sent)?;
-        wire::decode(&answer).unwrap_or_else(|| Err(self.violation("a malformed answer")))
+        // An answer that came before the fault stands, so a launch does not report its own.
+        if answer.is_none() {
+            self.latch.check().and(sent)?;
+        }
+        wire::decode(&answer.unwrap_or_default()).unwrap_or_else(|| Err(self.violation("a malformed answer")))
     }
 
     /// Hands an answer to the thread that waits for it. False if none does.
