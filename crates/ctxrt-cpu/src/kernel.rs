@@ -144,6 +144,10 @@ unsafe impl Host for Tenant {
         Tenant::print(self, text);
     }
 
+    fn report_assertions(&self, lines: &str) {
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), lines.as_bytes());
+    }
+
     fn allocate(&self, bytes: u64) -> u64 {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX).max(1);
         let charged = |used: usize| used.checked_add(bytes).filter(|used| *used <= HEAP_BYTES);

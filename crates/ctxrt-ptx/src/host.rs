@@ -46,6 +46,9 @@ pub unsafe trait Host: Send + Sync {
     /// Takes the output of one `printf`.
     fn print(&self, text: &[u8]);
 
+    /// Takes the lines that CUDA writes to stderr for a warp's failed assertions, one for each thread.
+    fn report_assertions(&self, _lines: &str) {}
+
     /// Serves a kernel's `malloc` with memory aligned to 16 bytes that `find` then knows. 0 means that there is none.
     fn allocate(&self, _bytes: u64) -> u64 {
         0

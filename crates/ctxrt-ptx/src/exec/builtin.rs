@@ -10,13 +10,12 @@ const STRING_BYTES: usize = 1 << 20;
 
 impl Core<'_> {
     pub fn builtin(&mut self, builtin: Builtin, call: &Call, mask: u32) -> Result {
+        if matches!(builtin, Builtin::AssertFail) {
+            let lines: Result<String> = lanes(mask).map(|lane| self.assertion_line(call, lane)).collect();
+            self.job.host.report_assertions(&lines?);
+        }
         for lane in lanes(mask) {
-            let mut arguments = [0; 4];
-            for (argument, field) in arguments.iter_mut().zip(&call.arguments) {
-                let byte = |index: u32| self.threads.local.read(lane, self.frame + field.offset + index, 1);
-                *argument = (0..field.bytes.min(8)).rfold(0, |value, index| value << 8 | byte(index));
-            }
-            let result = self.serve(builtin, lane, arguments)?;
+            let result = self.serve(builtin, lane, self.builtin_arguments(call, lane))?;
             for field in call.results.iter().take(1) {
                 for index in 0..field.bytes.min(8) {
                     self.threads.local.write(lane, self.frame + field.offset + index, 1, result >> (index * 8));
@@ -26,6 +25,30 @@ impl Core<'_> {
         self.activity.stored = true;
         self.activity.fuel -= 256;
         Ok(())
+    }
+
+    fn builtin_arguments(&self, call: &Call, lane: usize) -> [u64; 4] {
+        let mut arguments = [0; 4];
+        for (argument, field) in arguments.iter_mut().zip(&call.arguments) {
+            let byte = |index: u32| self.threads.local.read(lane, self.frame + field.offset + index, 1);
+            *argument = (0..field.bytes.min(8)).rfold(0, |value, index| value << 8 | byte(index));
+        }
+        arguments
+    }
+
+    fn assertion_line(&mut self, call: &Call, lane: usize) -> Result<String> {
+        let [condition, file, line, function] = self.builtin_arguments(call, lane);
+        let (condition, file, function) =
+            (self.text(lane, condition)?, self.text(lane, file)?, self.text(lane, function)?);
+        let (line, [bx, by, bz], [x, y, z]) =
+            (line as u32, self.threads.block, self.threads.indices.map(|row| row.0[lane]));
+        Ok(format!(
+            "{file}:{line}: {function}: block: [{bx},{by},{bz}], thread: [{x},{y},{z}] Assertion `{condition}` failed.\n"
+        ))
+    }
+
+    fn text(&mut self, lane: usize, address: u64) -> Result<String> {
+        self.string(lane, address, usize::MAX).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn serve(&mut self, builtin: Builtin, lane: usize, [first, second, third, fourth]: [u64; 4]) -> Result<u64> {
@@ -43,9 +66,7 @@ impl Core<'_> {
                 fail(kind, lane, format!("`free` of memory that is not a live result of `malloc`, at {place}"))
             }
             Builtin::AssertFail => {
-                let mut text = |address| {
-                    self.string(lane, address, usize::MAX).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-                };
+                let mut text = |address| self.text(lane, address);
                 let (condition, file, function) = (text(first)?, text(second)?, text(fourth)?);
                 fail(
                     FaultKind::Assert,
