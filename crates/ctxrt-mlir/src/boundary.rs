@@ -20,6 +20,7 @@ const POLICY_VARIABLE: &str = "CTXRT_MLIR_ON_ERROR";
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// Whether to log launches and tensor maps.
 pub static DEBUG: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MLIR_CUDA_DEBUG").is_some());
@@ -49,11 +50,22 @@ pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("ctxrt-mlir: {message}\n").as_bytes());
 }
 
+/// Writes out what the program has printed through C's buffer.
+pub fn flush_stdout() {
+    unsafe extern "C" {
+        #[cfg_attr(target_vendor = "apple", link_name = "__stdoutp")]
+        static stdout: *mut libc::FILE;
+    }
+    // SAFETY: it is the C library's own stream.
+    unsafe { libc::fflush(stdout) };
+}
+
 #[cold]
 fn fail(name: &str, cause: &dyn Display) {
     // SAFETY: null means every C stream. The program's output so far belongs before the message.
     unsafe { libc::fflush(std::ptr::null_mut()) };
     say(format_args!("{name}: {cause}"));
+    HAS_FAILED.store(true, Ordering::Relaxed);
     match std::env::var_os(POLICY_VARIABLE) {
         Some(policy) if policy == "continue" => return,
         Some(policy) if !policy.is_empty() && policy != "stop" => {
@@ -73,6 +85,7 @@ pub fn watch_for_exit() {
     /// Work that nobody waited for still prints its output, and its fault still fails the program.
     extern "C" fn at_exit() {
         entry("at exit", || match gpu::synchronize_all(Some(EXIT_PATIENCE)) {
+            _ if HAS_FAILED.load(Ordering::Relaxed) => Ok(()),
             Err(error) if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Forked) => Err(error.into()),
             _ => Ok(()),
         });

@@ -14,12 +14,7 @@ static EVENTS: Table<Arc<Mutex<Option<Event>>>> = Table::new(Kind::Event);
 
 /// What a wait for `handle` waits for, if anything.
 fn position(handle: Handle) -> Result<Option<Event>> {
-    if !streams::is_stream(handle) {
-        return Ok(EVENTS.get(handle)?.lock().clone());
-    }
-    let event = streams::to_wait_for(handle).map(|lane| lane.stream.record_event()).transpose()?;
-    // If the stream has drained meanwhile, the event may cover its next owner's work.
-    Ok(event.filter(|_| streams::to_wait_for(handle).is_some()))
+    if streams::is_stream(handle) { streams::tail(handle) } else { Ok(EVENTS.get(handle)?.lock().clone()) }
 }
 
 #[unsafe(no_mangle)]
@@ -40,7 +35,7 @@ extern "C" fn mgpuEventRecord(event: Handle, stream: Handle) {
         let slot = EVENTS.get(event)?;
         // Where a token is used again after a wait, that has destroyed the stream.
         let record = match stream {
-            _ if streams::is_stream(stream) => position(stream)?,
+            _ if streams::is_stream(stream) => streams::tail(stream)?,
             _ => Some(streams::get(stream)?.stream.record_event()?),
         };
         *slot.lock() = record;

@@ -2,7 +2,7 @@
 
 use ctxrt::{Args, Dim3, Launch};
 
-use crate::boundary::{DEBUG, Result, array, checked, entry, say};
+use crate::boundary::{DEBUG, Result, array, checked, entry, flush_stdout, say};
 use crate::handles::Handle;
 use crate::memory::{registered, uploads};
 use crate::modules::FUNCTIONS;
@@ -83,6 +83,9 @@ unsafe fn launch(function: Handle, shape: Launch, stream: Handle, parameters: Pa
             }
             uploads::order_before(&lane, |range| values().flatten().any(|value| uploads::points_into(value, range)))?;
         }
+    }
+    if entry.prints_directly {
+        flush_stdout();
     }
     lane.note_compute();
     let _pinned = registered::keep_pinned();

@@ -38,6 +38,8 @@ pub struct Function {
 pub struct Entry {
     pub kernel: Kernel,
     pub parameter_sizes: Vec<usize>,
+    /// Whether its `printf` would overtake the program's own output. The CUDA driver shares that one's buffer.
+    pub prints_directly: bool,
 }
 
 static MODULES: Table<Arc<Module>> = Table::new(Kind::Module);
@@ -80,7 +82,9 @@ impl Function {
                     "this driver does not tell a kernel's parameters; install one for CUDA 12.4 or later, or compile \
                      with `cubin-format=isa`",
                 )?;
-            Ok(Entry { kernel, parameter_sizes })
+            let may_print =
+                || image::is_binary(&self.code.image) || self.code.image.windows(7).any(|word| word == b"vprintf");
+            Ok(Entry { kernel, parameter_sizes, prints_directly: !gpu.is_cuda() && may_print() })
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ctxrt::Stream;
+use ctxrt::{Event, Stream};
 use parking_lot::Mutex;
 
 use crate::boundary::{Result, entry, release};
@@ -110,9 +110,12 @@ pub fn is_stream(handle: Handle) -> bool {
     STREAMS.has_issued(handle)
 }
 
-/// A stream to wait for, or `None` if it was destroyed and its work has ended.
-pub fn to_wait_for(handle: Handle) -> Option<Arc<Lane>> {
-    STREAMS.find(handle).or_else(|| DRAINING.find(handle))
+/// The end of a stream's work so far, or `None` if it was destroyed and that work has ended.
+pub fn tail(handle: Handle) -> Result<Option<Event>> {
+    let find = || STREAMS.find(handle).or_else(|| DRAINING.find(handle));
+    let event = find().map(|lane| lane.stream.record_event()).transpose()?;
+    // If the stream has drained meanwhile, the event may cover its next owner's work.
+    Ok(event.filter(|_| find().is_some()))
 }
 
 /// Does not wait, and does nothing the second time.
@@ -141,10 +144,10 @@ extern "C" fn mgpuStreamDestroy(stream: Handle) {
 
 #[unsafe(no_mangle)]
 extern "C" fn mgpuStreamSynchronize(stream: Handle) {
-    entry("mgpuStreamSynchronize", || match to_wait_for(stream) {
+    entry("mgpuStreamSynchronize", || match STREAMS.find(stream) {
         Some(lane) => lane.synchronize(),
         // Where two waits share a token, the first has destroyed the stream.
-        None if is_stream(stream) => Ok(()),
+        None if is_stream(stream) => Ok(tail(stream)?.map_or(Ok(()), |end| end.synchronize())?),
         None => get(stream)?.synchronize(),
     })
 }

@@ -21,6 +21,9 @@ pub type Address = usize;
 /// Buffers that do not overlap, by the address that the program knows.
 struct Ranges(RwLock<BTreeMap<Address, Arc<Buffer<u8>>>>);
 
+/// A GPU forgives a small overrun, and LLVM's own test of host-shared memory relies on that. The CPU device would not.
+const HOST_SHARED_STEP: usize = 256;
+
 static ALLOCATIONS: Ranges = Ranges::new();
 
 impl Ranges {
@@ -47,7 +50,9 @@ extern "C" fn mgpuMemAlloc(bytes: u64, _stream: Handle, is_host_shared: u8) -> A
         let (bytes, context) = (checked("size", bytes)?, &gpu::current()?.context);
         let buffer = match bytes {
             0 => return Ok(0),
-            _ if is_host_shared != 0 => context.managed(bytes)?,
+            _ if is_host_shared != 0 => {
+                context.managed(usize::checked_next_multiple_of(bytes, HOST_SHARED_STEP).unwrap_or(bytes))?
+            }
             // SAFETY: `gpu.alloc` promises no contents. Any stream may use it, as a free has waited for the last owner.
             _ => unsafe { context.default_stream().uninit(bytes) }?,
         };

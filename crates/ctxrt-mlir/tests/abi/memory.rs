@@ -35,6 +35,16 @@ fn fills_count_elements_from_any_aligned_address() {
 }
 
 #[test]
+fn host_shared_memory_forgives_a_small_overrun() {
+    succeeds(|| {
+        let next = cell(true) + 4;
+        launch(kernels()[0], 0, [next, 7, 0]);
+        mgpuStreamSynchronize(0);
+        assert_eq!(peek(next), 7);
+    });
+}
+
+#[test]
 fn nothing_is_a_valid_amount() {
     succeeds(|| {
         assert_eq!([false, true].map(|is_host_shared| mgpuMemAlloc(0, 0, is_host_shared)), [0, 0]);
