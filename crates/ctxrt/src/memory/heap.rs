@@ -17,7 +17,10 @@ use crate::queue::Point;
 const PAGE: usize = 2 << 20;
 /// Small blocks of one size leave at most an eighth of a page over.
 const MAX_SMALL: usize = PAGE / 8;
-const MAX_RECENT_SIZES: usize = 128;
+/// Bounds the recent blocks and their keys, and so the time that one flush takes.
+const MAX_RECENT: usize = 128;
+/// After this many flushes for want of room, a loop's small blocks get another page if the heap can afford one.
+const MAX_CRAMPED: u32 = 4;
 
 /// A segment to give back once its last use has ended.
 pub type Surplus = (Arc<Segment>, Option<Point>);
@@ -27,13 +30,16 @@ pub struct Heap {
     segments: FxHashMap<u64, Arc<Segment>>,
     /// The last blocks freed, by tag and size, and kept out of `ranges`: loops ask for the same sizes again.
     recent: FxHashMap<(u64, usize), SmallVec<[Free; 1]>>,
+    recent_blocks: usize,
+    /// Counts the flushes for want of room, modulo `MAX_CRAMPED`.
+    cramped: u32,
     ranges: Ranges,
     reserved: usize,
     handed_out: usize,
     peak: usize,
     /// The bytes behind the large blocks that are handed out.
     slack: usize,
-    max_slack: usize,
+    cache_limit: usize,
 }
 
 /// What to ask the driver for, to hold a block of `bytes`. Rounding up lets it serve similar sizes later.
@@ -49,7 +55,7 @@ fn slack_behind(block: &Block) -> usize {
 impl Heap {
     /// A heap that acts as if `peak` bytes had been in use, and whose idle bytes are limited to `cache_limit`.
     pub fn new(peak: usize, cache_limit: usize) -> Self {
-        Self { peak, max_slack: cache_limit, ..Self::default() }
+        Self { peak, cache_limit, ..Self::default() }
     }
 
     #[inline]
@@ -65,7 +71,9 @@ impl Heap {
             let blocks = self.recent.get_mut(&(tag, bytes))?;
             if slack_behind(&blocks.last()?.0) <= allowed { blocks.pop() } else { None }
         };
-        let free = recent(user).or_else(|| recent(IDLE)).or_else(|| self.search(user, bytes))?;
+        let recent = recent(user).or_else(|| recent(IDLE));
+        self.recent_blocks -= usize::from(recent.is_some());
+        let free = recent.or_else(|| self.search(user, bytes))?;
         Some(self.hand_out(free))
     }
 
@@ -81,9 +89,10 @@ impl Heap {
     #[inline]
     pub fn give_back(&mut self, free: Free) {
         self.take_back(&free.0);
-        if self.recent.len() > MAX_RECENT_SIZES {
+        if self.recent_blocks.max(self.recent.len()) == MAX_RECENT {
             self.flush_recent();
         }
+        self.recent_blocks += 1;
         self.recent.entry((tag(&free.1), free.0.bytes)).or_default().push(free);
     }
 
@@ -129,15 +138,21 @@ impl Heap {
     /// A close fit is always allowed, and loose ones until their slack is an eighth of the peak.
     #[inline]
     fn slack_allowed(&self, bytes: usize) -> usize {
-        (bytes / 8).max((self.peak / 8).min(self.max_slack).saturating_sub(self.slack))
+        (bytes / 8).max((self.peak / 8).min(self.cache_limit).saturating_sub(self.slack))
     }
 
     /// Looks in the ranges, after ever costlier ways of adding to them.
     fn search(&mut self, user: u64, bytes: usize) -> Option<Free> {
-        if bytes <= MAX_SMALL
-            && let Some(free) = self.best_fit(user, bytes)
-        {
-            return Some(free);
+        if bytes <= MAX_SMALL {
+            if let Some(free) = self.best_fit(user, bytes) {
+                return Some(free);
+            }
+            self.cramped = if self.recent_blocks > 0 { (self.cramped + 1) % MAX_CRAMPED } else { 1 };
+            let affordable =
+                self.reserved + PAGE <= self.peak + self.peak / 8 && self.idle_bytes() + PAGE <= self.cache_limit;
+            if self.cramped == 0 && affordable {
+                return None;
+            }
         }
         self.flush_recent();
         self.best_fit(user, bytes).or_else(|| {
@@ -161,6 +176,7 @@ impl Heap {
     }
 
     fn flush_recent(&mut self) {
+        self.recent_blocks = 0;
         for (block, last) in self.recent.drain().flat_map(|(_, blocks)| blocks) {
             self.ranges.insert((Block { bytes: block.bytes + slack_behind(&block), ..block }, last));
         }
