@@ -200,6 +200,10 @@ impl Stream {
 
     fn raw_handle(&self) -> hal::Result<*mut c_void> {
         let raw = self.queue.raw()?;
+        if self.side_stream().is_some() && !raw.native.capabilities.capture {
+            // The work would run at once, and be missing from the graph.
+            return Err(hal::Error::unsupported("foreign work in a recording"));
+        }
         // SAFETY: `raw` keeps the stream alive.
         unsafe { raw.native.hal.raw_stream(raw.id) }.map(pointer)
     }

@@ -105,6 +105,19 @@ on_standin! {
         assert_eq!(cann.current_context(), outer);
     }
 
+    fn a_chip_that_cannot_capture_replays_our_work_and_refuses_foreign_work(cann, "chip=Ascend310B4") {
+        let context = context("ascend:0", Isolation::Shared).unwrap();
+        let stream = context.default_stream();
+        let mut data = stream.zeros::<u8>(2).unwrap();
+        let (graph, foreign) = context.record(|recorder| {
+            recorder.fill(&mut data, 3)?;
+            Ok([recorder.with_raw((), drop), recorder.raw().map(drop)].map(|refused| refused.unwrap_err().kind()))
+        }).unwrap();
+        assert_eq!((foreign, stream.download(&data).unwrap()), ([ErrorKind::Unsupported; 2], vec![0, 0]));
+        stream.replay(&graph).unwrap();
+        assert_eq!((stream.download(&data).unwrap(), cann.calls("aclmdlRICaptureBegin")), (vec![3, 3], 0));
+    }
+
     fn raw_bytes_serve_where_the_layout_is_not_reported(_, "version=8.5,slots") {
         let context = context("ascend:0", Isolation::Shared).unwrap();
         let affine = context.load_module(binary()).unwrap().kernel("affine").unwrap();

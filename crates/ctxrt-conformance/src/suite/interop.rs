@@ -46,11 +46,19 @@ fn foreign_work_joins_a_graph() -> Outcome {
     let (Tenant { context, stream, .. }, driver) = (tenant()?, ForeignDriver::new());
     let mut data = stream.zeros::<u8>(4)?;
     let address = data.address();
-    let (graph, ()) = context.record(|recorder| {
+    let recorded = context.record(|recorder| {
         recorder.fill(&mut data, 1)?;
         recorder.with_raw((&mut data,), |raw| driver.fill(raw as u64, address, 2, 2))
-    })?;
+    });
     assert_eq!(stream.download(&data)?, [0; 4]);
+    // The NPUs that cannot capture.
+    let name = &*context.device().properties().name;
+    if name.starts_with("Ascend310B") || ["Ascend910A", "Ascend910B"].contains(&name) || name.starts_with("Ascend910Pr")
+    {
+        fails(recorded, Unsupported, &["foreign work in a recording"]);
+        return Ok(());
+    }
+    let (graph, ()) = recorded?;
     stream.replay(&graph)?;
     assert_eq!(stream.download(&data)?, [2, 2, 1, 1]);
     Ok(())
