@@ -38,8 +38,14 @@ struct Tiling {
     modes: [c_int; 4],
 }
 
-/// The maps in device memory, by their tensor's address.
-static MAPS: Mutex<BTreeMap<Address, Vec<(Tiling, Buffer<u8>)>>> = Mutex::new(BTreeMap::new());
+/// A map in device memory.
+struct Encoded {
+    tiling: Tiling,
+    map: Buffer<u8>,
+}
+
+/// By their tensor's address.
+static MAPS: Mutex<BTreeMap<Address, Vec<Encoded>>> = Mutex::new(BTreeMap::new());
 
 /// Frees the maps of tensors in memory that is given up, and that no kernel uses any more.
 pub fn free_those_of(memory: Range<Address>) {
@@ -121,19 +127,16 @@ impl Tiling {
     }
 
     fn on_device(self, gpu: &Gpu) -> Result<Address> {
-        let find = |maps: &[(Self, Buffer<u8>)], wanted: &Self| {
-            let same = maps.iter().find(|(tiling, map)| tiling == wanted && *map.context() == gpu.context);
-            same.map(|(_, map)| map.address() as Address)
-        };
-        if let Some(address) = MAPS.lock().get(&self.address).and_then(|maps| find(maps, &self)) {
-            return Ok(address);
+        let is_same = |known: &&Encoded| known.tiling == self && *known.map.context() == gpu.context;
+        if let Some(known) = MAPS.lock().get(&self.address).and_then(|maps| maps.iter().find(is_same)) {
+            return Ok(known.map.address() as Address);
         }
         // A stream of its own, so that the copy waits for no kernel.
         let stream = gpu.context.create_stream()?;
         let map = stream.upload(&self.encode(gpu)?.0)?;
         stream.synchronize()?;
         let address = map.address() as Address;
-        MAPS.lock().entry(self.address).or_default().push((self, map));
+        MAPS.lock().entry(self.address).or_default().push(Encoded { tiling: self, map });
         Ok(address)
     }
 }
