@@ -18,7 +18,7 @@ use crate::{Error, Result, hal, life};
 
 const VARIABLE: &str = "CTXRT_TRACE";
 
-/// How long a flush waits for the times of queued work. That work may never end.
+/// How long a flush waits for the next time of queued work. That work may never end.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 static FILE: OnceLock<TraceFile> = OnceLock::new();
@@ -32,7 +32,8 @@ pub fn start_trace(path: impl AsRef<Path>) -> Result<()> {
     started.map_err(|cause| Error::new("starting the trace", None, cause))
 }
 
-/// Writes out the timeline so far, and reports a failure to write it. Waits up to a second for work that is queued.
+/// Writes out the timeline so far, and reports a failure to write it. Waits for queued work, until a
+/// second passes in which its backlog does not shrink.
 pub fn flush_trace() -> Result<()> {
     life::check().and_then(|()| flush()).map_err(|cause| Error::new("writing the trace", None, cause))
 }
@@ -52,7 +53,11 @@ pub(crate) fn start_from_environment() -> hal::Result<()> {
 
 pub(crate) fn flush() -> hal::Result<()> {
     let Some(file) = FILE.get() else { return Ok(()) };
-    hal::poll_until(Some(Instant::now() + FLUSH_PATIENCE), || Ok(track::all_reported()))?;
+    // Work that has ended may still have a long line of reports. The backlog must shrink, so this ends.
+    let mut least = track::unreported();
+    while least > 0 && hal::poll_until(Some(Instant::now() + FLUSH_PATIENCE), || Ok(track::unreported() < least))? {
+        least = track::unreported().min(least - 1);
+    }
     file.flush()
 }
 

@@ -49,8 +49,8 @@ struct Label {
     details: String,
 }
 
-pub fn all_reported() -> bool {
-    UNREPORTED.load(Ordering::Acquire) == 0
+pub fn unreported() -> usize {
+    UNREPORTED.load(Ordering::Acquire)
 }
 
 impl Track {
