@@ -134,8 +134,7 @@ impl Context {
             Isolation::Native | Isolation::Process if deadline.is_none() => background::cleaning_inline(release),
             _ => release(),
         }
-        // A back end may end its own waits with this kind as it goes.
-        tenant.health().or_else(|error| if error.kind() == ErrorKind::ContextClosed { Ok(()) } else { Err(error) })
+        tenant.health()
     }
 }
 

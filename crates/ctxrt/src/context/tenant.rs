@@ -51,9 +51,15 @@ impl Tenant {
         })
     }
 
+    /// The first fault. A back end may latch `ContextClosed` as it goes, which is after all work has ended, and is none.
+    #[inline]
+    pub fn first_fault(&self) -> hal::Result<()> {
+        self.fault.check().or_else(|error| if error.kind() == ErrorKind::ContextClosed { Ok(()) } else { Err(error) })
+    }
+
     #[inline]
     pub fn health(&self) -> hal::Result<()> {
-        self.fault.check()?;
+        self.first_fault()?;
         self.lost_work.check()
     }
 

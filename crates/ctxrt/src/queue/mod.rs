@@ -195,7 +195,7 @@ impl Queue {
     /// Asks the back end how far the stream has come.
     pub fn poll(&self) -> hal::Result<()> {
         // A retired queue has nothing left to report.
-        let Ok(raw) = self.raw() else { return self.tenant.fault.check() };
+        let Ok(raw) = self.raw() else { return self.tenant.first_fault() };
         // SAFETY: `raw` keeps the stream alive.
         self.progress.advance(unsafe { raw.native.hal.poll(raw.id) }?);
         Ok(())

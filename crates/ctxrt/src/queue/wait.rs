@@ -53,7 +53,7 @@ impl Point {
         let Self { queue, number } = self;
         let _span = trace::Span::start(queue, "wait");
         self.await_release(deadline)?;
-        let Ok(raw) = queue.raw() else { return queue.tenant.fault.check() };
+        let Ok(raw) = queue.raw() else { return queue.tenant.first_fault() };
         // SAFETY: `raw` keeps the stream alive, and the number has been released.
         queue.progress.advance(unsafe { raw.native.hal.wait(raw.id, *number, deadline) }?);
         if !self.has_ended() {
