@@ -4,6 +4,8 @@ use crate::support::*;
 
 cases! {
     row_10_handles_drop_in_any_order_on_any_thread[Kernels, OwnProcess],
+    row_10_a_context_is_dropped_while_another_waits_for_it,
+    row_10_handles_are_used_and_dropped_while_a_thread_exits,
     row_11_a_context_closes_under_other_threads,
     row_14_a_write_or_a_drop_waits_for_every_reader,
     row_15_an_upload_has_read_its_source_when_it_returns[Kernels],
@@ -177,4 +179,44 @@ fn row_18_a_callbacks_panic_is_reported_and_contained() -> Outcome {
         "{output:?}"
     );
     Ok(())
+}
+
+fn row_10_a_context_is_dropped_while_another_waits_for_it() -> Outcome {
+    let waiter = tenant()?;
+    let source = waiter.stream.upload(&[1u8; 4])?;
+    let waits: [&dyn Fn(&Stream) -> ctxrt::Result<()>; 2] =
+        [&|dropped| waiter.stream.wait(&dropped.record_event()?), &|dropped| {
+            waiter.stream.copy(&mut dropped.zeros(4)?, &source)
+        }];
+    for wait in waits {
+        let dropped = own_tenant("dropped")?;
+        dropped.delay(3 * MOMENT)?;
+        wait(&dropped.stream)?;
+        drop(dropped);
+        waiter.exercise(1)?;
+    }
+    Ok(())
+}
+
+fn row_10_handles_are_used_and_dropped_while_a_thread_exits() -> Outcome {
+    struct LastWords(
+        Tenant,
+        mpsc::Sender<ctxrt::Result<()>>,
+        #[allow(dead_code, reason = "it is dropped")] ctxrt::Scope,
+    );
+    impl Drop for LastWords {
+        fn drop(&mut self) {
+            let _ = self.1.send(self.0.exercise(1).and_then(|()| self.0.context.close()));
+        }
+    }
+    thread_local!(static KEPT: std::cell::OnceCell<LastWords> = const { std::cell::OnceCell::new() });
+
+    let (tenant, (sender, receiver)) = (own_tenant("exiting")?, mpsc::channel());
+    // This slot is made before the runtime's own, and so is dropped after them.
+    let keep = |kept: &std::cell::OnceCell<_>| {
+        let scope = tenant.context.enter()?;
+        tenant.exercise(2).map(|()| drop(kept.set(LastWords(tenant, sender, scope))))
+    };
+    on_new_thread(|| KEPT.with(keep))?;
+    Ok(receiver.recv_timeout(PATIENCE)??)
 }

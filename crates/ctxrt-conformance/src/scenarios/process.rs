@@ -7,6 +7,7 @@ cases! {
     row_19_health_finds_a_fault_that_nobody_waited_for[Kernels, OwnProcess],
     row_21_a_forked_child_gets_a_named_error[OwnProcess],
     row_22_the_process_exits_with_live_handles_and_queued_work,
+    row_22_a_callback_ends_the_process,
 }
 
 fn row_19_a_fault_ends_every_wait_callback_and_future() -> Outcome {
@@ -134,5 +135,17 @@ fn row_22_the_process_exits_with_live_handles_and_queued_work() -> Outcome {
         Ok(())
     })?;
     assert!(output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(), "{output:?}");
+    Ok(())
+}
+
+fn row_22_a_callback_ends_the_process() -> Outcome {
+    let output = as_program(&[], || {
+        let tenant = tenant()?;
+        tenant.stream.host_task(|_| std::process::exit(7))?;
+        let _ = tenant.exercise(1);
+        thread::sleep(PATIENCE);
+        Ok(())
+    })?;
+    assert!(output.status.code() == Some(7) && output.stderr.is_empty(), "{output:?}");
     Ok(())
 }

@@ -13,6 +13,7 @@ cases! {
     row_20_a_tenant_passes_its_limit,
     row_20_the_device_is_full[Alone, Direct],
     row_26_a_kernel_never_ends[CpuDevice, OwnProcess],
+    row_26_a_long_kernel_holds_up_no_neighbour[OwnProcess],
     row_27_each_tenant_has_its_own_globals[Ptx],
 }
 
@@ -169,5 +170,20 @@ fn row_27_each_tenant_has_its_own_globals() -> Outcome {
     assert_eq!([count(&first.stream, &mine)?, count(&second.stream, &theirs)?], [200, 102]);
     drop(mine);
     assert_eq!(count(&first.stream, &first.context.load_module(GLOBALS_PTX)?)?, 102);
+    Ok(())
+}
+
+/// The part of that row that is safe on hardware.
+fn row_26_a_long_kernel_holds_up_no_neighbour() -> Outcome {
+    let (slow, neighbour) = (tenant()?, own_tenant("neighbour")?);
+    let (hold, data) = (slow.hold()?, pattern(0, 9 * MIB));
+    let stream = neighbour.context.create_stream()?;
+    assert_same(&block_on(stream.download_async(&stream.upload(&data)?))?, &data, "the neighbour's copy");
+    let (graph, _zeros) = neighbour.context.record(|recorder| recorder.zeros::<u8>(MIB))?;
+    stream.replay(&graph)?;
+    neighbour.on(&stream).exercise(1)?;
+    neighbour.context.close()?;
+    slow.with_new_stream()?.exercise(2)?;
+    hold.release();
     Ok(())
 }

@@ -77,10 +77,12 @@ fn a_pending_future_ends_when_its_context_closes() -> Outcome {
     let data = tenant.stream.upload(&[1u8])?;
     tenant.delay(MOMENT)?;
     let (completion, download) = (tenant.stream.completion(), tenant.stream.download_async(&data));
+    let late = tenant.stream.completion();
     thread::scope(|scope| {
         let waiter = scope.spawn(|| block_on(completion));
         tenant.context.close().and(join(waiter))
     })?;
+    block_on(late)?;
     fails(block_on(download), ContextClosed, &["closing"]);
     Ok(())
 }

@@ -20,6 +20,7 @@ cases! {
     printf_has_been_written_when_synchronize_returns[Ptx],
     a_trap_is_a_fault[Ptx, OwnProcess],
     an_access_past_a_buffer_is_a_fault[CpuDevice],
+    race_checks_catch_a_write_that_was_declared_as_a_read[CpuDevice],
 }
 
 /// Launches a kernel of `compute.cu`.
@@ -253,5 +254,14 @@ fn an_access_past_a_buffer_is_a_fault() -> Outcome {
     // SAFETY: the CPU device checks every access, and stops at the one past y.
     unsafe { run(&tenant, "saxpy", Launch::linear(101, 32), (101, 1.0f32, &x, &mut y)) }?;
     fails(tenant.stream.synchronize(), DeviceFault, &["saxpy", "400"]);
+    Ok(())
+}
+
+fn race_checks_catch_a_write_that_was_declared_as_a_read() -> Outcome {
+    let tenant = Tenant::build(builder_on(&Device::new_cpu(CpuOptions::new().check_races(true))?, "sloppy"))?;
+    let (x, y) = (tenant.stream.zeros::<f32>(4)?, tenant.stream.zeros::<f32>(4)?);
+    // SAFETY: the device stops the kernel at its first write to y.
+    unsafe { run(&tenant, "saxpy", Launch::linear(4, 32), (4, 1.0f32, &x, &y)) }?;
+    fails(tenant.stream.synchronize(), DeviceFault, &["saxpy", "read"]);
     Ok(())
 }
