@@ -14,6 +14,8 @@ pub enum Tag {
     Direct,
     /// It runs `basic.cu`.
     Kernels,
+    /// It needs a stream held up by a kernel, and not by a host task. Implies `Kernels`.
+    SpinningKernel,
     /// It needs CUDA's execution model.
     Ptx,
     Clusters,

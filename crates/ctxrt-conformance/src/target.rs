@@ -83,6 +83,10 @@ impl Target {
             Tag::OwnProcess | Tag::Alone => return None,
             Tag::Direct => (true, ""),
             Tag::Kernels => (runs_ptx || stand_in().is_some(), "the suite has no kernels for this device"),
+            Tag::SpinningKernel => {
+                let can_spin = properties.mapped_host_memory || stand_in().is_some() && !uses_worker();
+                (can_spin, "no kernel here can wait for the host")
+            }
             Tag::Ptx => (runs_ptx, "the device runs no PTX"),
             Tag::Clusters => (properties.max_cluster_size > 0, "the device has no clusters"),
             Tag::Cooperative => (properties.cooperative_launch, "the device has no cooperative launches"),

@@ -184,10 +184,10 @@ fn row_18_a_callbacks_panic_is_reported_and_contained() -> Outcome {
 fn row_10_a_context_is_dropped_while_another_waits_for_it() -> Outcome {
     let waiter = tenant()?;
     let source = waiter.stream.upload(&[1u8; 4])?;
-    let waits: [&dyn Fn(&Stream) -> ctxrt::Result<()>; 2] =
-        [&|dropped| waiter.stream.wait(&dropped.record_event()?), &|dropped| {
-            waiter.stream.copy(&mut dropped.zeros(4)?, &source)
-        }];
+    type Wait<'a> = &'a dyn Fn(&Stream) -> ctxrt::Result<()>;
+    let waits: [Wait<'_>; 2] = [&|dropped| waiter.stream.wait(&dropped.record_event()?), &|dropped| {
+        waiter.stream.copy(&mut dropped.zeros(4)?, &source)
+    }];
     for wait in waits {
         let dropped = own_tenant("dropped")?;
         dropped.delay(3 * MOMENT)?;

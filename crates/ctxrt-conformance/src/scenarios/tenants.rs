@@ -5,7 +5,7 @@ use crate::support::*;
 
 cases! {
     row_25_a_flood_of_streams[OwnProcess],
-    row_25_a_flood_of_launches[Kernels, OwnProcess],
+    row_25_a_flood_of_launches[SpinningKernel, OwnProcess],
     row_25_a_flood_of_held_work[OwnProcess],
     row_25_a_flood_of_callbacks[OwnProcess],
     row_25_a_flood_of_modules[Ptx],

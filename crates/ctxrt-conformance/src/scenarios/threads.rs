@@ -89,15 +89,14 @@ fn row_04_many_threads_make_the_first_call() -> Outcome {
     Ok(())
 }
 
+type Call<'a> = &'a mut (dyn FnMut() -> ctxrt::Result<()> + Send);
+
 fn once<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
 /// Makes each kind of call, and each kind of drop, through `call`.
-fn every_call(
-    builder: ContextBuilder,
-    call: &dyn Fn(&mut (dyn FnMut() -> ctxrt::Result<()> + Send)) -> Outcome,
-) -> Outcome {
+fn every_call(builder: ContextBuilder, call: &dyn Fn(Call<'_>) -> Outcome) -> Outcome {
     macro_rules! call {
         ($call:expr) => {{
             let (mut body, mut result) = (Some(|| -> ctxrt::Result<_> { $call }), None);

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::*;
 
 cases! {
-    the_trace_shows_each_kind_of_work_with_device_times[Kernels, OwnProcess],
+    the_trace_shows_each_kind_of_work_with_device_times[SpinningKernel, OwnProcess],
     any_name_stays_plain_text[OwnProcess],
     the_trace_from_the_environment_is_whole_at_exit,
     a_trace_that_cannot_start_is_explained[OwnProcess],
