@@ -1,7 +1,6 @@
 //! What the types forbid. Each case is a program that must not compile, beside a twin that must and differs in one part.
 //!
-//! The twin shows that the case fails for its own reason, with no reliance on a compiler's wording. Only a nightly
-//! compiler also checks the error codes.
+//! Neither relies on a compiler's wording. Stable rustdoc ignores the error codes, so a CI step checks those.
 
 use ctxrt::{
     Args, Bound, Buffer, Completion, Context, ContextBuilder, Device, Download, Error, Event, Graph, Kernel, Module,
@@ -45,7 +44,7 @@ cases! {
         allowed { stream.upload_into(buffer.slice_mut(..)?, &[1u32])?; }
         forbidden { stream.upload_into(buffer.slice(..)?, &[1u32])?; }
 
-    a_borrowed_buffer_cannot_be_written E0502 { let mut other = stream.zeros(1)?; }
+    a_borrowed_buffer_cannot_be_written E0502 { let mut other = stream.zeros::<u32>(1)?; }
         allowed { stream.copy(&mut other, &buffer)?; }
         forbidden { stream.copy(&mut buffer, &buffer)?; }
 

@@ -67,7 +67,7 @@ fn a_launch_allocates_nothing() {
         let (rig, default) =
             (Rig::new(&device.context().build().unwrap()), Rig::new(&device.default_context().unwrap()));
         let Rig { stream, kernel, buffers } = &rig;
-        assert_eq!(steady_allocations(|_| Ok(drop(std::hint::black_box(Box::new(0))))), 100, "the counter counts");
+        assert!(steady_allocations(|_| stream.download(&buffers[0]).map(drop)) >= 100, "the counter counts");
 
         assert_eq!(steady_allocations(|step| rig.launch(stream, step)), 0, "plain");
         let waited_for = |step| rig.launch(stream, step).and_then(|()| stream.synchronize());
