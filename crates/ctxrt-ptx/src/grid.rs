@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::exec::{Cluster, Pause, Worker};
 use crate::launch::{Job, volume};
-use crate::{Fault, Host, Instance, Launch, SetupError};
+use crate::{Fault, Host, Instance, Launch, SetupError, limits};
 
 /// The most clusters that a thread claims at once.
 const BATCH: u64 = 32;
@@ -72,7 +72,7 @@ impl Grid {
     pub fn run(&self, slice: Duration) -> Result<Progress, Fault> {
         let mut worker = Worker::new(&self.job, slice, &self.fault);
         let mut last: Option<(Box<Cluster>, Pause)> = None;
-        let mut idle_turns = 0;
+        let (mut idle_turns, resident_limit) = (0, self.resident_limit());
         loop {
             if let Some(fault) = self.fault.get() {
                 return Err(fault.clone());
@@ -93,7 +93,7 @@ impl Grid {
                 return Ok(Progress::Finished);
             }
             let starts = !queue.unclaimed.is_empty()
-                && queue.resident < self.resident_limit()
+                && queue.resident < resident_limit
                 && (waits || queue.paused.is_empty());
             if !starts && queue.paused.is_empty() {
                 return Ok(Progress::Idle);
@@ -118,7 +118,8 @@ impl Grid {
 
     fn resident_limit(&self) -> u64 {
         let launch = &self.job.launch;
-        if launch.cooperative { u64::MAX } else { (launch.resident_blocks / self.job.ranks).max(1).into() }
+        let affordable = 4 * limits::STATE_BYTES / self.job.state_bytes.max(1);
+ if launch.cooperative { u64::MAX } else { affordable.min((launch.resident_blocks / self.job.ranks).max(1).into()) }
     }
 
     fn claim(&self, queue: &mut Queue) -> Range<u64> {

@@ -70,7 +70,9 @@ pub(crate) struct Job {
     pub block_threads: u32,
     /// Static and dynamic shared memory, from `SHARED_START`.
     pub shared_bytes: u32,
-    /// Where cooperative groups keep the grid's barrier.
+    /// A cluster's registers and local memory, before any call.
+ pub state_bytes: u64,
+ /// Where cooperative groups keep the grid's barrier.
     pub workspace: AtomicU64,
 }
 
@@ -97,8 +99,13 @@ impl Job {
         let cluster = explicit.unwrap_or([1; 3]);
         check(kernel, &launch, cluster)
             .map_err(|cause| SetupError::Invalid(format!("kernel `{}` {cause}", kernel.name)))?;
-        Ok(Self {
-            instance: instance.clone(),
+        let rows = parsed.program.functions[parsed.layouts[index].function as usize].rows() as u64;
+ let state_bytes = (rows * 4 + u64::from(kernel.local_bytes)) * volume(launch.block).next_multiple_of(32) * volume(cluster);
+ if state_bytes > limits::STATE_BYTES {
+ let (name, limit) = (&kernel.name, limits::STATE_BYTES);
+ return Err(SetupError::Invalid(format!("kernel `{name}` needs {state_bytes} bytes for the registers and local memory of one block or cluster, and the limit is {limit}")));
+ }
+ Ok(Self { state_bytes, instance: instance.clone(),
             kernel: index,
             host,
             cluster,

@@ -8,7 +8,7 @@ pub const NESTING: usize = 64;
 pub const LIST_ITEMS: usize = 1 << 16;
 /// Instructions in a module.
 pub const INSTRUCTIONS: usize = 1 << 23;
-/// Variables, functions, labels and register declarations in a module.
+/// Variables, functions, labels, register declarations, and addresses or gaps in initialisers, in a module.
 pub const DECLARATIONS: usize = 1 << 22;
 /// Different immediate values in a module.
 pub const CONSTANTS: usize = 1 << 18;
@@ -24,6 +24,8 @@ pub const PARAMETER_BYTES: u32 = 32764;
 pub const LOCAL_BYTES: u32 = 512 << 10;
 /// Bytes of static and dynamic shared memory for one block.
 pub const SHARED_BYTES: u32 = 227 << 10;
+/// Bytes of registers and declared local memory for the threads of one block or cluster.
+pub const STATE_BYTES: u64 = 1 << 30;
 /// Threads in a block.
 pub const BLOCK_THREADS: u32 = 1024;
 /// Blocks in a cluster.

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::simd::{HALF, Half, Portable};
+
 pub(crate) const LANES: usize = 32;
 
 /// A register of up to 32 bits, whose spare bits are arbitrary. A 64-bit register takes two rows.
@@ -63,17 +65,29 @@ pub(crate) fn lanes_where(holds: impl Fn(usize) -> bool) -> u32 {
     (0..LANES).fold(0, |mask, lane| mask | u32::from(holds(lane)) << lane)
 }
 
-/// Copies the lanes in `mask`.
+/// Copies the lanes in `mask`. `B` is `u32` or `u64`.
 #[inline(always)]
-pub(crate) fn blend<B: Copy>(target: &mut [B; LANES], values: &[B; LANES], mask: u32) {
+pub(crate) fn blend_with<V: Half, B: Pod>(target: &mut [B; LANES], values: &[B; LANES], mask: u32) {
     if mask == u32::MAX {
         *target = *values;
         return;
     }
-    for lane in 0..LANES {
-        let (new, old) = (values[lane], target[lane]);
-        target[lane] = if mask & 1 << lane != 0 { new } else { old };
+    let mut words = u64::from(mask);
+    if size_of::<B>() == 8 {
+        // Doubles each bit.
+        for (shift, kept) in [(16, 0x0000_ffff), (8, 0x00ff_00ff), (4, 0x0f0f_0f0f), (2, 0x3333_3333), (1, 0x5555_5555)] {
+            words = (words | words << shift) & (kept << 32 | kept);
+        }
+        words *= 3;
     }
+    let (target, values) = (bytemuck::cast_slice_mut(target), bytemuck::cast_slice(values));
+    for (part, (old, new)) in target.iter_mut().zip(values).enumerate() {
+        *old = V::load(new).select((words >> (part * HALF)) as u32, V::load(old)).lanes();
+    }
+}
+
+pub(crate) fn blend<B: Pod>(target: &mut [B; LANES], values: &[B; LANES], mask: u32) {
+    blend_with::<Portable, B>(target, values, mask);
 }
 
 pub(crate) struct Registers<'a> {
@@ -100,9 +114,13 @@ impl Registers<'_> {
 
     #[inline(always)]
     pub fn write<B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
+ self.write_with::<Portable, B>(slot, values, mask);
+ }
+
+ #[inline(always)]
+ pub fn write_with<V: Half, B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
         if let Some(target) = self.target::<B>(slot) {
-            blend(target, values, mask);
-        }
+            blend_with::<V, B>(target, values, mask); }
     }
 
     /// Writes to a slot of either width.
@@ -129,10 +147,15 @@ impl Registers<'_> {
 
     #[inline(always)]
     pub fn splat(&mut self, slot: Slot, value: u64, mask: u32) {
+ self.splat_with::<Portable>(slot, value, mask);
+}
+
+#[inline(always)]
+pub fn splat_with<V: Half>(&mut self, slot: Slot, value: u64, mask: u32) {
         if slot.is_wide() {
-            self.write(slot, &[value; LANES], mask)
+            self.write_with::<V, _>(slot, &[value; LANES], mask)
         } else {
-            self.write(slot, &[value as u32; LANES], mask)
+            self.write_with::<V, _>(slot, &[value as u32; LANES], mask)
         }
     }
 
@@ -152,9 +175,15 @@ impl Registers<'_> {
         }
     }
 
+    #[inline(always)]
+    pub fn halves<V: Half>(&self, slot: Slot) -> [V; 2] {
+        bytemuck::cast(*self.read::<u32>(slot))
+    }
+
     /// The lanes in which a predicate holds.
     #[inline(always)]
-    pub fn holds(&self, slot: Slot) -> u32 {
-        crate::simd::sign_bits(self.read(slot))
+    pub fn holds<V: Half>(&self, slot: Slot) -> u32 {
+        let ([low, high], positive) = (self.halves::<V>(slot), V::splat(i32::MAX as u32));
+        positive.below(low) | positive.below(high) << HALF
     }
 }

@@ -124,6 +124,21 @@ impl Format {
         if self.is_subnormal(bits) { bits & self.sign() } else { bits }
     }
 
+    /// What `compute` gives in this format, flushed. A result is tiny if it is so after rounding with no bound on the
+    /// exponent, though it might round to the least normal number.
+    pub fn flush_result(self, compute: impl Fn(Self) -> u64) -> u64 {
+        let (bits, wider) = (compute(self), Self { exponent: self.exponent + 1, ..self });
+        let least = ((wider.bias() - self.bias() + 1) as u64) << self.fraction;
+        let tiny = self != F64 && bits & self.nan() == 1 << self.fraction && compute(wider) & wider.nan() < least;
+        if tiny { bits & self.sign() } else { self.flush(bits) }
+    }
+
+    /// A NaN with the sign and the leading payload of a double's.
+    pub fn nan_from(self, double: u64) -> u64 {
+        let payload = (double | 1 << 51) >> (52 - self.fraction) & ((1 << self.fraction) - 1);
+        self.infinity() | payload | if double & F64.sign() != 0 { self.sign() } else { 0 }
+    }
+
     /// Turns an infinity into the largest number of its sign.
     pub fn finite(self, bits: u64) -> u64 {
         if self != E4M3 && bits & self.nan() == self.infinity() { bits - 1 } else { bits }
@@ -135,7 +150,7 @@ impl Format {
         match self {
             F64 => f64::from_bits(bits),
             F32 => f32::from_bits(bits as u32).into(),
-            BF16 => f32::from_bits((bits as u32) << 16).into(),
+            BF16 | TF32 => f32::from_bits((bits as u32) << (23 - self.fraction)).into(),
             _ => {
                 let (magnitude, spare) = (bits & self.nan(), 52 - self.fraction);
                 let value = if magnitude > self.largest() {

@@ -11,6 +11,7 @@ use super::{Problem, Result, fail, first_lane};
 use crate::launch::Job;
 use crate::program::{Action, Barrier, Op};
 use crate::registers::{LANES, Slot, lanes};
+use crate::simd::Portable;
 use crate::types::truth;
 use crate::{Fault, FaultKind};
 
@@ -67,7 +68,7 @@ impl Warp {
             tally.expected =
                 Some(registers.get(op.src[1], first_lane(path.mask)) as u32 / LANES as u32).filter(|&warps| warps > 0);
             if op.dst[0] != Slot::NONE {
-                let votes = registers.holds(op.src[2]);
+                let votes = registers.holds::<Portable>(op.src[2]);
                 tally.ayes += (path.mask & votes).count_ones();
                 tally.noes += (path.mask & !votes).count_ones();
             }

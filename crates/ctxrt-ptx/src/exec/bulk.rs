@@ -10,13 +10,13 @@ use super::regions::Span;
 use super::{Core, Result, first_lane};
 use crate::program::{Access, Op, Order};
 use crate::registers::{LANES, Slot, blend, lanes};
+use crate::simd::{HALF, Half, WHOLE, half_mask, halves};
 use crate::types::{SHARED_START, Space};
 
-/// Patterns are looked for in each half of a warp, since a row of a 16-wide block is one.
-pub(super) const HALF: usize = LANES / 2;
-
+/// How the addresses of half a warp lie. A half, since a row of a 16-wide block is one.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pattern {
+    /// Each access starts where the last ends.
     Adjacent,
     Same,
     Scattered,
@@ -24,15 +24,11 @@ pub(super) enum Pattern {
 
 impl Pattern {
     #[inline(always)]
-    pub fn of(offsets: &[u32; HALF], step: u32) -> Self {
-        let (mut adjacent, mut same) = (true, true);
-        for lane in 0..HALF {
-            adjacent &= offsets[lane] == offsets[0].wrapping_add(lane as u32 * step);
-            same &= offsets[lane] == offsets[0];
-        }
-        if adjacent {
+    pub fn of<V: Half>(offsets: V, bytes: u32) -> Self {
+        let first = offsets.lanes()[0];
+        if offsets.equal(V::counting(first, bytes.trailing_zeros())) == WHOLE && bytes <= 16 {
             Self::Adjacent
-        } else if same {
+        } else if offsets.equal(V::splat(first)) == WHOLE {
             Self::Same
         } else {
             Self::Scattered
@@ -41,45 +37,72 @@ impl Pattern {
 }
 
 /// An access's bytes are valid and aligned at `base` plus each offset. Inactive lanes repeat an active one's.
-struct Located {
+#[derive(Clone, Copy)]
+struct Located<V> {
+    base: *mut u8,
+    offsets: [V; 2],
+}
+
+/// The same, for code that is compiled once.
+struct Spread {
     base: *mut u8,
     offsets: [u32; LANES],
+    /// Whether the values of each half form an array.
+    dense: [bool; 2],
 }
 
-#[inline(always)]
-pub(super) fn halves<T: Pod>(row: &[T; LANES]) -> &[[T; HALF]] {
-    row.as_chunks().0
-}
-
-impl Located {
-    /// `skip` plus the size of `T` must be within the access.
+impl<V: Half> Located<V> {
     #[inline(always)]
-    unsafe fn gather<T: Pod>(&self, skip: usize) -> [T; LANES] {
-        let mut values = [T::zeroed(); LANES];
-        for (values, offsets) in values.as_chunks_mut::<HALF>().0.iter_mut().zip(halves(&self.offsets)) {
-            // SAFETY: each lane's bytes are valid, and adjacent lanes' bytes are together those of the array.
-            unsafe {
-                let at = |lane: usize| self.base.add(offsets[lane] as usize + skip).cast::<T>();
-                match Pattern::of(offsets, size_of::<T>() as u32) {
-                    Pattern::Adjacent => *values = at(0).cast::<[T; HALF]>().read(),
-                    Pattern::Same => *values = [at(0).read(); HALF],
-                    Pattern::Scattered => (0..HALF).for_each(|lane| values[lane] = at(lane).read()),
-                }
+    fn spread(self, access: &Access) -> Spread {
+        let ([low, high], size, single) = (self.offsets, access.size.into(), access.count == 1);
+        let dense = [single && Pattern::of(low, size) == Pattern::Adjacent, single && Pattern::of(high, size) == Pattern::Adjacent];
+        Spread { base: self.base, offsets: bytemuck::cast(self.offsets), dense }
+    }
+
+    /// The access must be of one word.
+    #[inline(always)]
+    unsafe fn load_words(self, half: usize) -> V {
+        let offsets = self.offsets[half];
+        // SAFETY: each lane's word is valid, and adjacent lanes' words are together those of the vector.
+        unsafe {
+            let first = self.base.add(offsets.lanes()[0] as usize);
+            match Pattern::of(offsets, 4) {
+                Pattern::Adjacent => first.cast::<V>().read_unaligned(),
+                Pattern::Same => V::splat(first.cast::<u32>().read()),
+                Pattern::Scattered => V::load(&gather_half(self.base, &offsets.lanes())),
             }
         }
-        values
+    }
+}
+
+/// Each offset must be that of a valid `T`.
+#[inline(never)]
+unsafe fn gather_half<T: Pod>(base: *const u8, offsets: &[u32; HALF]) -> [T; HALF] {
+    // SAFETY: the caller's promise.
+    std::array::from_fn(|lane| unsafe { base.add(offsets[lane] as usize).cast::<T>().read() })
+}
+
+impl Spread {
+    /// The access must have more than `index` values of the size of `T`.
+    #[inline(always)]
+    unsafe fn gather<T: Pod>(&self, index: usize) -> [T; LANES] {
+        let half = |half: usize| {
+            let (base, offsets) = (self.base.wrapping_add(index * size_of::<T>()), &halves(&self.offsets)[half]);
+            // SAFETY: each lane's bytes are valid, and a dense half's are together those of the array.
+            unsafe { if self.dense[half] { base.add(offsets[0] as usize).cast::<[T; HALF]>().read() } else { gather_half(base, offsets) } }
+        };
+        bytemuck::cast([half(0), half(1)])
     }
 
     /// As for `gather`, and the memory must be writable.
     #[inline(always)]
-    unsafe fn scatter<T: Pod>(&self, skip: usize, values: &[T; LANES], mask: u32) {
+    unsafe fn scatter<T: Pod>(&self, index: usize, values: &[T; LANES], mask: u32) {
         for half in 0..2 {
-            let (values, offsets, mask) =
-                (&halves(values)[half], &halves(&self.offsets)[half], mask >> (half * HALF) & 0xffff);
+            let (values, offsets, mask) = (&halves(values)[half], &halves(&self.offsets)[half], half_mask(mask, half));
             // SAFETY: as in `gather`.
             unsafe {
-                let at = |lane: usize| self.base.add(offsets[lane % HALF] as usize + skip).cast::<T>();
-                if mask == 0xffff && Pattern::of(offsets, size_of::<T>() as u32) == Pattern::Adjacent {
+                let at = |lane: usize| self.base.add(offsets[lane % HALF] as usize).cast::<T>().add(index);
+                if mask == WHOLE && self.dense[half] {
                     at(0).cast::<[T; HALF]>().write(*values);
                 } else {
                     lanes(mask).for_each(|lane| at(lane).write(values[lane % HALF]));
@@ -89,236 +112,228 @@ impl Located {
     }
 }
 
-/// Converts each lane. Unlike `array::map`, this is always compiled for the caller's instruction set.
-#[inline(always)]
-fn convert<A: Copy, B: Pod>(row: &[A; LANES], change: impl Fn(A) -> B) -> [B; LANES] {
-    let mut changed = [B::zeroed(); LANES];
-    for lane in 0..LANES {
-        changed[lane] = change(row[lane]);
-    }
-    changed
-}
-
-/// Whether `bytes` fit below `limit` at each offset, and are aligned.
-#[inline(always)]
-fn all_fit(offsets: &[u32; LANES], bytes: u32, limit: u32) -> bool {
-    // The rotation moves any misaligned bits to the top.
-    let (shift, mut fit) = (bytes.trailing_zeros(), true);
-    for offset in offsets {
-        fit &= offset.rotate_right(shift) < limit >> shift;
-    }
-    fit
-}
-
 impl Core<'_> {
-    /// The space that all the threads address, if it is the same for all; else any.
+    #[inline(always)]
+    fn first_address(&self, op: &Op, access: &Access, mask: u32) -> u64 {
+        self.registers.get(op.src[0], first_lane(mask)).wrapping_add(access.offset)
+    }
+
+    /// The space of the first thread's address.
     #[inline(always)]
     fn space(&self, op: &Op, access: &Access, mask: u32) -> Space {
-        match access.space {
-            Space::Generic => Space::of(self.registers.get(op.src[0], first_lane(mask)).wrapping_add(access.offset)),
-            space => space,
-        }
+        if access.space == Space::Generic { Space::of(self.first_address(op, access, mask)) } else { access.space }
     }
 
-    /// Each address less `start`; `None` if one is 4 GiB or more above it.
+    /// Each address less `start`; `None` if one is not within 4 GiB above it.
     #[inline(always)]
-    fn offsets(&self, op: &Op, access: &Access, mask: u32, start: u64) -> Option<[u32; LANES]> {
-        let shift = access.offset.wrapping_sub(start);
-        let flat = matches!(access.space, Space::Generic | Space::Global);
-        let mut offsets = if op.src[0].is_wide() {
-            let wide = convert(self.registers.read::<u64>(op.src[0]), |address| address.wrapping_add(shift));
-            let mut far = false;
-            for lane in 0..LANES {
-                far |= (wide[lane] >> 32 != 0) & (mask & 1 << lane != 0);
-            }
-            if far && flat {
+    fn offsets<V: Half>(&self, op: &Op, access: &Access, mask: u32, start: u64) -> Option<[V; 2]> {
+        let (shift, flat) = (access.offset.wrapping_sub(start), matches!(access.space, Space::Generic | Space::Global));
+        let [low, high] = if op.src[0].is_wide() {
+            let addresses = halves(self.registers.read::<u64>(op.src[0]));
+            let ([low, low_tops], [high, high_tops]) = (V::split(&addresses[0], shift), V::split(&addresses[1], shift));
+            let near = low_tops.equal(V::splat(0)) | high_tops.equal(V::splat(0)) << HALF;
+            if flat && mask & !near != 0 {
                 return None;
             }
-            convert(&wide, |offset| offset as u32)
+            [low, high]
         } else if flat {
             return None;
         } else {
-            convert(self.registers.read::<u32>(op.src[0]), |address| address.wrapping_add(shift as u32))
+            let [low, high] = self.registers.halves::<V>(op.src[0]);
+            [low.add(V::splat(shift as u32)), high.add(V::splat(shift as u32))]
         };
-        if mask != u32::MAX {
-            let active = [offsets[first_lane(mask)]; LANES];
-            blend(&mut offsets, &active, !mask);
+        if mask == u32::MAX {
+            return Some([low, high]);
         }
-        Some(offsets)
+        let first = V::splat(self.first_address(op, access, mask).wrapping_sub(start) as u32);
+        Some([low.select(mask, first), high.select(mask >> HALF, first)])
+    }
+
+    /// The offsets from `start`, if `bytes` fit below `limit` at each and are aligned.
+    #[inline(always)]
+    fn fitting<V: Half>(&self, op: &Op, access: &Access, mask: u32, start: u64, limit: u32) -> Option<[V; 2]> {
+        let ([low, high], spare) = (self.offsets::<V>(op, access, mask, start)?, access.bytes() as u32 - 1);
+        let (limit, spare, zero) = (V::splat(limit & !spare), V::splat(spare), V::splat(0));
+        let fit = low.below(limit) & high.below(limit) & low.and(spare).equal(zero) & high.and(spare).equal(zero);
+        (fit == WHOLE).then_some([low, high])
     }
 
     #[inline(always)]
-    fn locate_all(&mut self, op: &Op, access: &Access, space: Space, mask: u32, writes: bool) -> Option<Located> {
-        let (bytes, window) = (access.bytes() as u32, if access.space == Space::Generic { space.window() } else { 0 });
-        let (start, limit, span) = match space {
-            Space::Shared => (window + u64::from(SHARED_START), self.job.shared_bytes, None),
+    fn locate_all<V: Half>(&mut self, op: &Op, access: &Access, mask: u32, writes: bool) -> Option<Located<V>> {
+        let bytes = access.bytes();
+        match self.space(op, access, mask) {
+            _ if access.order != Order::Plain => None,
+            Space::Shared => {
+                let window = if access.space == Space::Generic { Space::Shared.window() } else { 0 };
+                let offsets = self.fitting(op, access, mask, window + u64::from(SHARED_START), self.job.shared_bytes)?;
+                let block = self.threads.rank * self.common.stride;
+                if let Some(shadow) = &mut self.common.shadow
+                    && !shadow.touch_all(block, offsets, bytes as u32, mask, self.threads.number, writes)
+                {
+                    return None;
+                }
+                Some(Located { base: self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(block as usize), offsets })
+            }
             Space::Global => {
-                let first = self.registers.get(op.src[0], first_lane(mask)).wrapping_add(access.offset);
-                let span = self.regions.find(first, self.job).filter(|span| span.writable || !writes)?;
+                let first = self.first_address(op, access, mask);
+                let span = self.regions.find(first, self.job)?;
                 // Offsets have 32 bits, so a larger allocation is seen through a window around the first address.
-                let start =
-                    (span.start.max(first.saturating_sub(1 << 30)) + u64::from(bytes) - 1) & !(u64::from(bytes) - 1);
-                (start, (span.start + span.bytes).saturating_sub(start).min(1 << 31) as u32, Some(span))
+                let start = (span.start.max(first.saturating_sub(1 << 30)) + bytes - 1) & !(bytes - 1);
+                let limit = (span.start + span.bytes).saturating_sub(start).min(1 << 31) as u32;
+                let offsets = self.fitting::<V>(op, access, mask, start, limit)?;
+                let located = Located { base: std::ptr::with_exposed_provenance_mut(start as usize), offsets };
+                self.regions.prefetch(op, first, start + u64::from(offsets[1].lanes()[0]));
+ let watched = self.job.launch.check_races;
+                let refused = writes && !span.writable || watched && !self.watch_runs(span, &located.spread(access), bytes as u32, mask, writes);
+                (!refused).then_some(located)
             }
-            _ => return None,
-        };
-        let offsets = self.offsets(op, access, mask, start)?;
-        if !all_fit(&offsets, bytes, limit) {
-            return None;
+            _ => None,
         }
-        let block = self.threads.rank * self.common.stride;
-        if self.job.launch.check_races {
-            let quiet = match (span, &mut self.common.shadow) {
-                (Some(span), _) => self.watch_runs(span, start, &{ offsets }, bytes, mask, writes),
-                (None, Some(shadow)) => shadow.touch_all(block, &{ offsets }, bytes, mask, self.threads.number, writes),
-                (None, None) => true,
-            };
-            if !quiet {
-                return None;
-            }
-        }
-        let base = match span {
-            Some(_) => std::ptr::with_exposed_provenance_mut(start as usize),
-            None => self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(block as usize),
-        };
-        Some(Located { base, offsets })
     }
 
     /// Whether each run of adjacent global bytes passes the race checks.
     #[inline(never)]
-    fn watch_runs(&self, span: Span, start: u64, offsets: &[u32; LANES], bytes: u32, mask: u32, writes: bool) -> bool {
+    fn watch_runs(&self, span: Span, spread: &Spread, bytes: u32, mask: u32, writes: bool) -> bool {
         let watch = |from: u32, to: u32| {
-            let request = Request {
-                lane: 0,
-                space: Space::Global,
-                address: start + u64::from(from),
-                bytes: (to - from).into(),
-                writes,
-                order: Order::Plain,
-            };
-            self.watch_global(request, span).is_ok()
+            let (address, bytes) = (spread.base.addr() as u64 + u64::from(from), (to - from).into());
+            self.watch_global(Request { lane: 0, space: Space::Global, address, bytes, writes, order: Order::Plain }, span).is_ok()
         };
-        let (mut from, mut to) = (offsets[first_lane(mask)], offsets[first_lane(mask)]);
-        for offset in lanes(mask).map(|lane| offsets[lane]) {
+        let (mut from, mut to) = (spread.offsets[first_lane(mask)], spread.offsets[first_lane(mask)]);
+        let dense = spread.dense == [true; 2] && mask == u32::MAX;
+        let (starts, length) = if dense { (1 | 1 << HALF, bytes * HALF as u32) } else { (mask, bytes) };
+        for offset in lanes(starts).map(|lane| spread.offsets[lane]) {
             if !(from..=to).contains(&offset) {
                 if !watch(from, to) {
                     return false;
                 }
                 (from, to) = (offset, offset);
             }
-            to = to.max(offset + bytes);
+            to = to.max(offset + length);
         }
         watch(from, to)
     }
 
     /// The row of local memory that all the threads address, if they use whole words at the same address.
     #[inline(always)]
-    fn local_row(&self, op: &Op, access: &Access, mask: u32) -> Option<usize> {
-        let start = match access.space {
-            Space::Frame => u64::from(self.frame).wrapping_neg(),
-            Space::Generic => Space::Local.window(),
-            _ => 0,
+    fn local_row<V: Half>(&self, op: &Op, access: &Access, mask: u32) -> Option<usize> {
+        let start = match (access.space, self.space(op, access, mask)) {
+            _ if access.size < 4 || access.order != Order::Plain => return None,
+            (Space::Frame, _) => u64::from(self.frame).wrapping_neg(),
+            (Space::Generic, Space::Local) => Space::Local.window(),
+            (Space::Local, _) => 0,
+            _ => return None,
         };
-        let (offsets, bytes) = (self.offsets(op, access, mask, start)?, access.bytes() as u32);
-        let (address, end) = (offsets[0], offsets[0].checked_add(bytes)?);
-        let mut fit = access.size >= 4 && address & (bytes - 1) == 0;
-        for lane in 0..LANES {
-            fit &= (offsets[lane] == address) & ((end <= self.threads.local.tops[lane]) | (mask & 1 << lane == 0));
-        }
-        fit.then_some(address as usize / 4)
+        let ([low, high], bytes) = (self.offsets::<V>(op, access, mask, start)?, access.bytes() as u32);
+        let (address, tops) = (low.lanes()[0], halves(&self.threads.local.tops));
+        let end = V::splat(address.checked_add(bytes)?);
+        let short = V::load(&tops[0]).below(end) | V::load(&tops[1]).below(end) << HALF;
+        let same = low.equal(V::splat(address)) & high.equal(V::splat(address)) == WHOLE;
+        (same && short & mask == 0 && address & (bytes - 1) == 0).then_some(address as usize / 4)
     }
 
     #[inline(always)]
-    pub fn load(&mut self, op: &Op, access: &Access, mask: u32, pc: u32) -> Result {
-        let space = self.space(op, access, mask);
-        if access.order != Order::Plain {
-            return self.load_each(op, access, mask, pc);
-        } else if let Some(located) = self.locate_all(op, access, space, mask, false) {
-            for (index, &dst) in op.dst.iter().enumerate().take(access.count.into()) {
-                let skip = index * usize::from(access.size);
-                // SAFETY: the access has `count` values of `size` bytes.
-                let values = unsafe {
-                    match (access.size, access.signed) {
-                        (4, _) => located.gather::<u32>(skip),
-                        (2, false) => convert(&located.gather::<u16>(skip), u32::from),
-                        (2, true) => convert(&located.gather::<u16>(skip), |value| value as i16 as u32),
-                        (1, false) => convert(&located.gather::<u8>(skip), u32::from),
-                        (1, true) => convert(&located.gather::<u8>(skip), |value| value as i8 as u32),
-                        _ => {
-                            self.registers.write(dst, &located.gather::<u64>(skip), mask);
-                            continue;
-                        }
-                    }
-                };
-                self.write_extended(dst, &values, access.signed, mask);
+    pub fn load<V: Half>(&mut self, op: &Op, access: &Access, mask: u32, pc: u32) -> Result {
+        match self.locate_all::<V>(op, access, mask, false) {
+            Some(located) if (access.size, access.count) == (4, 1) && !op.dst[0].is_wide() => {
+                // SAFETY: the access is of one word.
+                let words = unsafe { [located.load_words(0), located.load_words(1)] };
+                self.registers.write_with::<V, u32>(op.dst[0], &bytemuck::cast(words), mask);
             }
-        } else if let (Space::Local | Space::Frame, Some(row)) = (space, self.local_row(op, access, mask)) {
-            for (index, &dst) in op.dst.iter().enumerate().take(access.count.into()) {
-                let words = &self.threads.local.words[row + index * usize::from(access.size / 4)..];
-                if access.size == 4 {
-                    self.write_extended(dst, &{ words[0].0 }, access.signed, mask);
-                    continue;
-                }
-                let mut values = convert(&words[0].0, u64::from);
-                (0..LANES).for_each(|lane| values[lane] |= u64::from(words[1].0[lane]) << 32);
-                self.registers.write(dst, &values, mask);
-            }
-        } else {
-            return self.load_each(op, access, mask, pc);
+            Some(located) => self.load_spread(op, access, mask, &located.spread(access)),
+            None => match self.local_row::<V>(op, access, mask) {
+                Some(row) => self.load_local(op, access, mask, row),
+                None => return self.load_each(op, access, mask, pc),
+            },
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn store<V: Half>(&mut self, op: &Op, access: &Access, mask: u32) -> Result {
+        self.activity.stored = true;
+        match self.locate_all::<V>(op, access, mask, true) {
+            Some(located) => self.store_spread(op, access, mask, &located.spread(access)),
+            None => match self.local_row::<V>(op, access, mask) {
+                Some(row) => self.store_local(op, access, mask, row),
+                None => return self.store_each(op, access, mask),
+            },
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn load_spread(&mut self, op: &Op, access: &Access, mask: u32, spread: &Spread) {
+        for (index, &dst) in op.dst.iter().enumerate().take(access.count.into()) {
+            // SAFETY: the access has `count` values of `size` bytes.
+            let values = unsafe {
+                match (access.size, access.signed) {
+                    (4, _) => spread.gather::<u32>(index),
+                    (2, false) => spread.gather::<u16>(index).map(u32::from),
+                    (2, true) => spread.gather::<u16>(index).map(|value| value as i16 as u32),
+                    (1, false) => spread.gather::<u8>(index).map(u32::from),
+                    (1, true) => spread.gather::<u8>(index).map(|value| value as i8 as u32),
+                    _ => {
+                        self.registers.write(dst, &spread.gather::<u64>(index), mask);
+                        continue;
+                    }
+                }
+            };
+            self.write_extended(dst, &values, access.signed, mask);
+        }
+    }
+
+    #[inline(never)]
+    fn store_spread(&mut self, op: &Op, access: &Access, mask: u32, spread: &Spread) {
+        for (index, &src) in op.src[1..].iter().enumerate().take(access.count.into()) {
+            // SAFETY: the access has `count` values of `size` bytes, and was located for writing.
+            unsafe {
+                match access.size {
+                    4 if !src.is_wide() => spread.scatter(index, self.registers.read::<u32>(src), mask),
+                    4 => spread.scatter(index, &self.low_words(src), mask),
+                    2 => spread.scatter(index, &self.low_words(src).map(|value| value as u16), mask),
+                    1 => spread.scatter(index, &self.low_words(src).map(|value| value as u8), mask),
+                    _ => spread.scatter(index, &self.registers.widened(src), mask),
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn load_local(&mut self, op: &Op, access: &Access, mask: u32, row: usize) {
+        for (index, &dst) in op.dst.iter().enumerate().take(access.count.into()) {
+            let words = &self.threads.local.words[row + index * usize::from(access.size / 4)..];
+            if access.size == 4 {
+                self.write_extended(dst, &{ words[0].0 }, access.signed, mask);
+            } else {
+                let values = std::array::from_fn(|lane| u64::from(words[0].0[lane]) | u64::from(words[1].0[lane]) << 32);
+                self.registers.write(dst, &values, mask);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn store_local(&mut self, op: &Op, access: &Access, mask: u32, row: usize) {
+        for (index, &src) in op.src[1..].iter().enumerate().take(access.count.into()) {
+            let low = self.low_words(src);
+            let words = &mut self.threads.local.words[row + index * usize::from(access.size / 4)..];
+            blend(&mut words[0].0, &low, mask);
+            if access.size == 8 {
+                blend(&mut words[1].0, &self.registers.widened(src).map(|value| (value >> 32) as u32), mask);
+            }
+        }
     }
 
     #[inline(always)]
     fn write_extended(&mut self, dst: Slot, values: &[u32; LANES], signed: bool, mask: u32) {
         match (dst.is_wide(), signed) {
             (false, _) => self.registers.write(dst, values, mask),
-            (true, false) => self.registers.write(dst, &convert(values, u64::from), mask),
-            (true, true) => self.registers.write(dst, &convert(values, |value| value as i32 as u64), mask),
+            (true, false) => self.registers.write(dst, &values.map(u64::from), mask),
+            (true, true) => self.registers.write(dst, &values.map(|value| value as i32 as u64), mask),
         }
     }
 
     #[inline(always)]
     fn low_words(&self, slot: Slot) -> [u32; LANES] {
-        if slot.is_wide() {
-            convert(self.registers.read::<u64>(slot), |value| value as u32)
-        } else {
-            *self.registers.read(slot)
-        }
-    }
-
-    #[inline(always)]
-    pub fn store(&mut self, op: &Op, access: &Access, mask: u32) -> Result {
-        let space = self.space(op, access, mask);
-        let sources = op.src[1..].iter().enumerate().take(access.count.into());
-        self.activity.stored = true;
-        if access.order != Order::Plain {
-            return self.store_each(op, access, mask);
-        } else if let Some(located) = self.locate_all(op, access, space, mask, true) {
-            for (index, &src) in sources {
-                let skip = index * usize::from(access.size);
-                // SAFETY: the access has `count` values of `size` bytes, and was located for writing.
-                unsafe {
-                    match access.size {
-                        4 => located.scatter(skip, &self.low_words(src), mask),
-                        2 => located.scatter(skip, &convert(&self.low_words(src), |value| value as u16), mask),
-                        1 => located.scatter(skip, &convert(&self.low_words(src), |value| value as u8), mask),
-                        _ => located.scatter(skip, &self.registers.widened(src), mask),
-                    }
-                }
-            }
-        } else if let (Space::Local | Space::Frame, Some(row)) = (space, self.local_row(op, access, mask)) {
-            for (index, &src) in sources {
-                let values = self.registers.widened(src);
-                let words = &mut self.threads.local.words[row + index * usize::from(access.size / 4)..];
-                blend(&mut words[0].0, &convert(&values, |value| value as u32), mask);
-                if access.size == 8 {
-                    blend(&mut words[1].0, &convert(&values, |value| (value >> 32) as u32), mask);
-                }
-            }
-        } else {
-            return self.store_each(op, access, mask);
-        }
-        Ok(())
+        if slot.is_wide() { self.registers.read::<u64>(slot).map(|value| value as u32) } else { *self.registers.read(slot) }
     }
 }

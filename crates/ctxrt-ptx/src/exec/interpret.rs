@@ -4,7 +4,7 @@ use super::warp::Path;
 use super::{Core, Result, special};
 use crate::program::{Action, Op, Scalar};
 use crate::registers::{LANES, Slot, lanes};
-use crate::simd::best_version;
+use crate::simd::{Half, best_version};
 
 /// Why a path stopped. Its `pc` is the op that is next, or that caused the event.
 pub(super) enum Event {
@@ -21,9 +21,9 @@ pub(super) struct Interpreter(unsafe fn(&mut Core<'_>, &[Op], &mut Path, u32) ->
 
 impl Interpreter {
     pub fn best() -> Self {
-        Self(best_version!(fn(core: &mut Core<'_>, ops: &[Op], path: &mut Path, stop: u32) -> Result<Event> {
+        Self(best_version!(fn<V>(core: &mut Core<'_>, ops: &[Op], path: &mut Path, stop: u32) -> Result<Event> {
             let mut pc = path.pc;
-            let event = core.run(ops, &mut pc, path.mask, stop);
+            let event = core.run::<V>(ops, &mut pc, path.mask, stop);
             path.pc = pc;
             event
         }))
@@ -37,12 +37,12 @@ impl Interpreter {
 
 impl Core<'_> {
     #[inline(always)]
-    fn run(&mut self, ops: &[Op], pc: &mut u32, active: u32, stop: u32) -> Result<Event> {
+    fn run<V: Half>(&mut self, ops: &[Op], pc: &mut u32, active: u32, stop: u32) -> Result<Event> {
         let ops = &ops[..ops.len().min(stop as usize)];
         while let Some(op) = ops.get(*pc as usize) {
             let mut mask = active;
             if op.guard != Slot::NONE {
-                mask &= self.registers.holds(op.guard) ^ u32::from(op.guard_negated).wrapping_neg();
+                mask &= self.registers.holds::<V>(op.guard) ^ u32::from(op.guard_negated).wrapping_neg();
                 if mask == 0 {
                     *pc += 1;
                     continue;
@@ -50,18 +50,18 @@ impl Core<'_> {
             }
             match op.action {
                 Action::Vector(code) => code.run(&mut self.registers, op, mask),
-                Action::Load(ref access) => self.load(op, access, mask, *pc)?,
-                Action::Store(ref access) => self.store(op, access, mask)?,
+                Action::Load(ref access) => self.load::<V>(op, access, mask, *pc)?,
+                Action::Store(ref access) => self.store::<V>(op, access, mask)?,
                 Action::Argument(offset, ty) => {
                     let bytes = &self.job.launch.arguments[offset as usize..];
                     let word =
                         bytes.first_chunk().map_or_else(|| little_endian(bytes), |word| u64::from_le_bytes(*word));
-                    self.registers.splat(op.dst[0], ty.extend(word), mask);
+                    self.registers.splat_with::<V>(op.dst[0], ty.extend(word), mask);
                 }
-                Action::Special(special) => self.special(special, op.dst[0], mask),
+                Action::Special(special) => self.special::<V>(special, op.dst[0], mask),
                 Action::Variable(index, offset) => {
                     let address = self.variable_address(index).wrapping_add(offset);
-                    self.registers.splat(op.dst[0], address, mask);
+                    self.registers.splat_with::<V>(op.dst[0], address, mask);
                 }
                 Action::Branch(target) if mask == active => {
                     let from = std::mem::replace(pc, target);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::launch::Job;
-use crate::program::Storage;
+use crate::program::{Op, Storage};
 use crate::{FaultKind, Region};
 
 /// Memory that is valid until the [`Regions`] that gave it is cleared or dropped.
@@ -29,6 +29,8 @@ pub(super) struct Regions {
     recent: [Span; 8],
     oldest: usize,
     known: BTreeMap<u64, Region>,
+ /// The last address of recent ops.
+ trail: [u64; 16],
 }
 
 impl Regions {
@@ -63,6 +65,16 @@ impl Regions {
         self.oldest = (self.oldest + 1) % self.recent.len();
         self.recent[self.oldest] = span;
         span.holds(address, 1).then_some(span)
+    }
+
+    /// Fetches what the op will need two warps later if it keeps its stride. There are too many host instructions
+    /// between two warps' accesses for the processor to overlap their cache misses itself.
+    #[inline(always)]
+    pub fn prefetch(&mut self, op: &Op, first: u64, middle: u64) {
+        let last = &mut self.trail[std::ptr::from_ref(op).addr() / size_of::<Op>() % 16];
+        let ahead = first.wrapping_sub(std::mem::replace(last, first)).wrapping_mul(2);
+        crate::simd::prefetch(first.wrapping_add(ahead));
+        crate::simd::prefetch(middle.wrapping_add(ahead));
     }
 
     pub fn clear(&mut self) {

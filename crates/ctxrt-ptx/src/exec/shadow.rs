@@ -6,9 +6,10 @@
 //! assumes order, so it can miss a race but never invents one.
 
 use super::barrier::NAMED_BARRIERS;
-use super::bulk::{HALF, Pattern, halves};
+use super::bulk::Pattern;
 use super::first_lane;
 use crate::registers::{LANES, lanes, lanes_where};
+use crate::simd::{HALF, Half, WHOLE, half_mask};
 
 /// A time in the upper half, then `STRONG`, then a thread's number in the cluster.
 type Stamp = u32;
@@ -169,54 +170,45 @@ impl Shadow {
 
     /// Checks and records a warp's plain access. After false, each thread must [`touch`](Self::touch) again.
     #[inline(always)]
-    pub fn touch_all(
-        &mut self,
-        block: u32,
-        offsets: &[u32; LANES],
-        bytes: u32,
-        mask: u32,
-        warp: u32,
-        writes: bool,
-    ) -> bool {
-        let (epoch, one_cell) = (self.epoch, bytes == 1 << self.granule_shift);
-        for (half, offsets) in halves(offsets).iter().enumerate() {
-            let (mask, thread) = (mask >> (half * HALF) & 0xffff, warp * LANES as u32 + (half * HALF) as u32);
-            let (cell, stamp) = (((block + offsets[0]) >> self.granule_shift) as usize, self.now | thread);
-            let done = match Pattern::of(offsets, bytes) {
-                _ if mask != 0xffff || !one_cell => false,
-                Pattern::Adjacent => self.touch_adjacent(cell, stamp, writes).is_some(),
-                Pattern::Same if !writes && self.writes[cell] < epoch => {
-                    note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, epoch);
-                    note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp + HALF as u32 - 1, epoch);
-                    true
-                }
-                _ => false,
-            };
-            if !done && !self.touch_each(block, offsets, bytes, mask, thread, writes) {
-                return false;
+    pub fn touch_all<V: Half>(&mut self, block: u32, [low, high]: [V; 2], bytes: u32, mask: u32, warp: u32, writes: bool) -> bool {
+        let thread = warp * LANES as u32;
+        self.touch_half(block, low, bytes, half_mask(mask, 0), thread, writes)
+            && self.touch_half(block, high, bytes, half_mask(mask, 1), thread + HALF as u32, writes)
+    }
+
+    #[inline(always)]
+    fn touch_half<V: Half>(&mut self, block: u32, offsets: V, bytes: u32, mask: u32, thread: u32, writes: bool) -> bool {
+        let (cell, stamp) = (((block + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
+        match Pattern::of(offsets, bytes) {
+            _ if mask != WHOLE || bytes != 1 << self.granule_shift => {}
+            Pattern::Adjacent if self.touch_adjacent::<V>(cell, stamp, writes).is_some() => return true,
+            Pattern::Same if !writes && self.writes[cell] < self.epoch => {
+                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, self.epoch);
+                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp + HALF as u32 - 1, self.epoch);
+                return true;
             }
+            _ => {}
         }
-        true
+        self.touch_each(block, &offsets.lanes(), bytes, mask, thread, writes)
     }
 
     /// Serves half a warp whose granules no other thread has touched in a conflicting way since the epoch.
     #[inline(always)]
-    fn touch_adjacent(&mut self, cell: usize, stamp: Stamp, writes: bool) -> Option<()> {
-        let epoch = self.epoch;
-        let written: &mut [Stamp; HALF] = self.writes[cell..].first_chunk_mut()?;
-        let firsts: &mut [Stamp; HALF] = self.first_reads[cell..].first_chunk_mut()?;
-        let lasts: &mut [Stamp; HALF] = self.last_reads[cell..].first_chunk_mut()?;
-        let (mut first, mut last, mut stamps, mut quiet) = (*firsts, *lasts, [0; HALF], true);
-        for lane in 0..HALF {
-            stamps[lane] = stamp + lane as u32;
-            let harmless = |earlier: Stamp| (earlier < epoch) | ((earlier ^ stamps[lane]) & THREAD == 0);
-            quiet &= harmless(written[lane]) & (!writes | harmless(first[lane]) & harmless(last[lane]));
-            note_read(&mut first[lane], &mut last[lane], stamps[lane], epoch);
-        }
-        match (quiet, writes) {
-            (false, _) => return None,
-            (true, true) => *written = stamps,
-            (true, false) => (*firsts, *lasts) = (first, last),
+    fn touch_adjacent<V: Half>(&mut self, cell: usize, stamp: Stamp, writes: bool) -> Option<()> {
+        let (epoch, stamps) = (V::splat(self.epoch), V::counting(stamp, 0));
+        let written = self.writes[cell..].first_chunk_mut()?;
+        let firsts = self.first_reads[cell..].first_chunk_mut()?;
+        let lasts = self.last_reads[cell..].first_chunk_mut()?;
+        let (first, last) = (V::load(firsts), V::load(lasts));
+        let is_first = old_or_own(first, stamps, epoch);
+        if old_or_own(V::load(written), stamps, epoch) != WHOLE {
+            return None;
+        } else if !writes {
+            (*firsts, *lasts) = (stamps.select(is_first, first).lanes(), last.select(is_first, stamps).lanes());
+        } else if is_first & old_or_own(last, stamps, epoch) == WHOLE {
+            *written = stamps.lanes();
+        } else {
+            return None;
         }
         Some(())
     }
@@ -242,4 +234,9 @@ impl Shadow {
 fn note_read(first: &mut Stamp, last: &mut Stamp, stamp: Stamp, epoch: Stamp) {
     let is_first = (*first < epoch) | ((*first ^ stamp) & THREAD == 0);
     (*first, *last) = (if is_first { stamp } else { *first }, if is_first { *last } else { stamp });
+}
+
+#[inline(always)]
+fn old_or_own<V: Half>(earlier: V, stamps: V, epoch: V) -> u32 {
+    earlier.below(epoch) | earlier.and(V::splat(THREAD)).equal(stamps.and(V::splat(THREAD)))
 }

@@ -7,7 +7,8 @@ use super::Core;
 use crate::launch::position;
 use crate::program::{Action, Op, Special, Storage};
 use crate::registers::{LANES, Slot, lanes};
-use crate::types::{RANK_SHIFT, truth};
+use crate::simd::Half;
+use crate::types::{RANK_SHIFT, Space, truth};
 
 /// The part of a shared address that lies within one block.
 pub(super) const SHARED_OFFSET: u32 = (1 << RANK_SHIFT) - 1;
@@ -21,16 +22,16 @@ pub(super) fn clock() -> u64 {
 
 impl Core<'_> {
     #[inline(always)]
-    pub fn special(&mut self, special: Special, dst: Slot, mask: u32) {
+    pub fn special<V: Half>(&mut self, special: Special, dst: Slot, mask: u32) {
         let value = match special {
             Special::Thread(axis) if !dst.is_wide() => {
-                return self.registers.write(dst, &self.threads.indices[usize::from(axis)].0, mask);
+                return self.registers.write_with::<V, _>(dst, &self.threads.indices[usize::from(axis)].0, mask);
             }
             Special::Block(axis) => self.threads.block[usize::from(axis)],
             Special::BlockSize(axis) => self.job.launch.block[usize::from(axis)],
             _ => return self.rare_special(special, dst, mask),
         };
-        self.registers.splat(dst, value.into(), mask);
+        self.registers.splat_with::<V>(dst, value.into(), mask);
     }
 
     #[inline(never)]
@@ -103,7 +104,7 @@ impl Core<'_> {
             let result = match op.action {
                 Action::MapShared(space) => {
                     let rank = self.registers.get(op.src[1], lane).min(254) + 1;
-                    let window = if space == crate::types::Space::Generic { address >> 32 << 32 } else { 0 };
+                    let window = if space == Space::Generic { address >> 32 << 32 } else { 0 };
                     window | rank << RANK_SHIFT | address & u64::from(SHARED_OFFSET)
                 }
                 Action::RankOf => self.rank_of(address as u32).into(),

@@ -12,7 +12,8 @@ use crate::types::{extend, saturate};
 /// The conversions in index arithmetic and most formulas, when they have no modifier but `.rn`.
 fn native(to: Type, from: Type) -> Option<Lanewise> {
     Some(match (to, from) {
-        (U32 | S32, U32 | S32) | (U64 | S64, U64 | S64) => copy(to),
+        (U32 | S32, U32 | S32) | (U64 | S64, U64 | S64) | (F32, F32) => copy(to),
+(F32, Bf16) => lanewise!(|a: u32| a << 16),
         (U64 | S64, S32) => lanewise!(|a: i32| i64::from(a)),
         (U64 | S64, U32) => lanewise!(|a: u32| u64::from(a)),
         (U32 | S32, U64 | S64) => lanewise!(|a: u64| a as u32),
@@ -51,8 +52,8 @@ impl Instruction<'_, '_> {
         {
             return self.vector(to, &[from], code);
         }
-        // `.ftz` acts on `f32` values only.
-        let input = Clamps { flushes: clamps.flushes && from == F32, ..clamps };
+        // `.ftz` acts on `f32` values only, and a GPU ignores it on the way to `f16`.
+        let input = Clamps { flushes: clamps.flushes && from == F32 && to != F16, ..clamps };
         let output = Clamps { flushes: clamps.flushes && to == F32, ..clamps };
         match (elements(to), elements(from)) {
             (None, None) if to.is_integer() && from.is_integer() => {
@@ -63,7 +64,7 @@ impl Instruction<'_, '_> {
                 )
             }
             (Some((format, 1, _)), None) if from.is_integer() => {
-                self.scalar(to, &[from], move |[a, ..]| output.output(format, format.integer(from.value(a), rounding)))
+                self.scalar(to, &[from], move |[a, ..]| output.output(format, |format| format.integer(from.value(a), rounding)))
             }
             (None, Some((format, 1, _))) if to.is_integer() => {
                 let rounding = integral.ok_or_else(|| self.lacks("one of .rni, .rzi, .rmi, .rpi"))?;
@@ -77,9 +78,18 @@ impl Instruction<'_, '_> {
                 let finite = self.take("satfinite");
                 let one = move |a: u64| {
                     let value = input.input(format, a);
-                    let result = target.narrow(integral.map_or(value, |mode| mode.to_integer(value)), rounding);
-                    let result = output.output(target, if finite { target.finite(result) } else { result });
-                    if to == Tf32 { result << 13 } else { result }
+                    let result = output.output(target, |target| match value {
+ _ if value.is_nan() && from == F64 => target.nan_from(a),
+ _ if value.is_nan() && input.flushes && to == F64 => target.nan() >> 29 << 29,
+ _ => target.narrow(integral.map_or(value, |mode| mode.to_integer(value)), rounding),
+ });
+ let result = if finite { target.finite(result) } else { result };
+                    match to {
+ // This mode works on the bits, so a NaN is only cut short.
+ Tf32 if value.is_nan() && rounding == Rounding::Away => ((a >> 13) - u64::from(finite)) << 13,
+ Tf32 => result << 13,
+ _ => result,
+ }
                 };
                 match (count, given) {
                     (1, _) => self.scalar(to, &[from], move |[a, ..]| one(a)),

@@ -117,9 +117,9 @@ impl Parser<'_> {
         while self.lexer.eat(",")? {
             self.lexer.integer()?;
         }
-        let counted = self.builder.count_declaration();
+        
         self.builder.program.files.insert(number, parts.join("/"));
-        self.here(counted)
+        self.count_declaration()
     }
 
     fn alias(&mut self) -> Result<()> {

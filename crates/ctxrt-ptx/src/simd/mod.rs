@@ -1,9 +1,14 @@
 //! Loops over a warp's lanes, compiled for several instruction sets and chosen at run time.
 
+mod half;
+
 use bytemuck::Pod;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use half::x86::{Avx2, Avx512};
+pub(crate) use half::{HALF, Half, Portable, WHOLE, half_mask, halves};
 
 use crate::program::Op;
-use crate::registers::{LANES, Registers};
+use crate::registers::Registers;
 
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
@@ -31,29 +36,31 @@ pub(crate) fn level() -> Level {
 }
 
 /// Compiles a function for each level, and evaluates to an `unsafe fn` pointer that is safe to call on this processor.
+/// The body's type parameter is the level's [`Half`].
 macro_rules! best_version {
-    (fn($($name:ident: $ty:ty),*) -> $result:ty $body:block) => {{
+    (fn<$half:ident>($($name:ident: $ty:ty),*) -> $result:ty $body:block) => {{
         #[inline(always)]
-        fn baseline($($name: $ty),*) -> $result $body
+        
+        fn body<$half: $crate::simd::Half>($($name: $ty),*) -> $result $body
 
         #[cfg(target_arch = "x86_64")]
         let best: unsafe fn($($ty),*) -> $result = {
             #[target_feature(enable = "avx2,fma,bmi1")]
             fn avx2($($name: $ty),*) -> $result {
-                baseline($($name),*)
+                body::<$crate::simd::Avx2>($($name),*)
             }
             #[target_feature(enable = "avx2,fma,bmi1,avx512f,avx512vl,avx512bw,avx512dq")]
             fn avx512($($name: $ty),*) -> $result {
-                baseline($($name),*)
+                body::<$crate::simd::Avx512>($($name),*)
             }
             match $crate::simd::level() {
-                $crate::simd::Level::Baseline => baseline,
+                $crate::simd::Level::Baseline => body::<$crate::simd::Portable>,
                 $crate::simd::Level::Avx2 => avx2,
                 $crate::simd::Level::Avx512 => avx512,
             }
         };
         #[cfg(not(target_arch = "x86_64"))]
-        let best: unsafe fn($($ty),*) -> $result = baseline;
+        let best: unsafe fn($($ty),*) -> $result = body::<$crate::simd::Portable>;
         best
     }};
 }
@@ -75,7 +82,7 @@ impl Lanewise {
 macro_rules! lanewise {
     (|$($name:ident: $ty:ty),*| $formula:expr) => {
         $crate::simd::Lanewise($crate::simd::best_version!(
-            fn(registers: &mut $crate::registers::Registers<'_>, op: &$crate::program::Op, mask: u32) -> () {
+            fn<V>(registers: &mut $crate::registers::Registers<'_>, op: &$crate::program::Op, mask: u32) -> () {
                 use $crate::simd::Lane;
                 let [$($name,)* ..] = op.src;
                 $(let $name = registers.read::<<$ty as Lane>::Bits>($name);)*
@@ -84,7 +91,7 @@ macro_rules! lanewise {
                     $(let $name = <$ty as Lane>::from_lane($name[lane]);)*
                     results[lane] = Lane::into_lane($formula);
                 }
-                registers.write(op.dst[0], &results, mask);
+                registers.write_with::<V, _>(op.dst[0], &results, mask);
             }
         ))
     };
@@ -126,23 +133,15 @@ lane! {
     f64: u64, |v| f64::from_bits(v), v.to_bits();
 }
 
-/// The top bit of each lane.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(crate) fn sign_bits(row: &[u32; LANES]) -> u32 {
-    use std::arch::x86_64::{__m128i, _mm_movemask_epi8, _mm_packs_epi16, _mm_packs_epi32};
-    let [a, b, c, d, e, f, g, h]: [__m128i; 8] = bytemuck::cast(*row);
-    // SAFETY: every x86-64 processor has SSE2.
-    unsafe {
-        let low = _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d)));
-        let high = _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(e, f), _mm_packs_epi32(g, h)));
-        (low | high << 16) as u32
-    }
-}
 
-/// The top bit of each lane.
-#[cfg(not(target_arch = "x86_64"))]
+/// A hint that the memory at any address will be read.
 #[inline(always)]
-pub(crate) fn sign_bits(row: &[u32; LANES]) -> u32 {
-    (0..LANES).fold(0, |bits, lane| bits | (row[lane] >> 31) << lane)
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(crate) fn prefetch(address: u64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address as usize));
+    }
 }
