@@ -92,9 +92,8 @@ impl Grid {
             if queue.resident == 0 && queue.unclaimed.is_empty() {
                 return Ok(Progress::Finished);
             }
-            let starts = !queue.unclaimed.is_empty()
-                && queue.resident < resident_limit
-                && (waits || queue.paused.is_empty());
+            let starts =
+                !queue.unclaimed.is_empty() && queue.resident < resident_limit && (waits || queue.paused.is_empty());
             if !starts && queue.paused.is_empty() {
                 return Ok(Progress::Idle);
             } else if !starts && idle_turns > queue.paused.len() {
@@ -119,7 +118,11 @@ impl Grid {
     fn resident_limit(&self) -> u64 {
         let launch = &self.job.launch;
         let affordable = 4 * limits::STATE_BYTES / self.job.state_bytes.max(1);
- if launch.cooperative { u64::MAX } else { affordable.min((launch.resident_blocks / self.job.ranks).max(1).into()) }
+        if launch.cooperative {
+            u64::MAX
+        } else {
+            affordable.min((launch.resident_blocks / self.job.ranks).max(1).into())
+        }
     }
 
     fn claim(&self, queue: &mut Queue) -> Range<u64> {

@@ -67,9 +67,11 @@ impl Instance {
             variable.initial.iter().for_each(|(offset, run)| put(*offset, run));
             for link in &variable.relocations {
                 let address = match &variables[link.variable as usize] {
- Variable { storage: Storage::Global | Storage::Constant, offset, .. } => (start + offset).wrapping_add(link.addend),
- _ => 0,
- };
+                    Variable { storage: Storage::Global | Storage::Constant, offset, .. } => {
+                        (start + offset).wrapping_add(link.addend)
+                    }
+                    _ => 0,
+                };
                 put(link.offset, &(address >> link.shift).to_le_bytes()[..link.bytes as usize]);
             }
         }

@@ -71,8 +71,8 @@ pub(crate) struct Job {
     /// Static and dynamic shared memory, from `SHARED_START`.
     pub shared_bytes: u32,
     /// A cluster's registers and local memory, before any call.
- pub state_bytes: u64,
- /// Where cooperative groups keep the grid's barrier.
+    pub state_bytes: u64,
+    /// Where cooperative groups keep the grid's barrier.
     pub workspace: AtomicU64,
 }
 
@@ -100,12 +100,17 @@ impl Job {
         check(kernel, &launch, cluster)
             .map_err(|cause| SetupError::Invalid(format!("kernel `{}` {cause}", kernel.name)))?;
         let rows = parsed.program.functions[parsed.layouts[index].function as usize].rows() as u64;
- let state_bytes = (rows * 4 + u64::from(kernel.local_bytes)) * volume(launch.block).next_multiple_of(32) * volume(cluster);
- if state_bytes > limits::STATE_BYTES {
- let (name, limit) = (&kernel.name, limits::STATE_BYTES);
- return Err(SetupError::Invalid(format!("kernel `{name}` needs {state_bytes} bytes for the registers and local memory of one block or cluster, and the limit is {limit}")));
- }
- Ok(Self { state_bytes, instance: instance.clone(),
+        let state_bytes =
+            (rows * 4 + u64::from(kernel.local_bytes)) * volume(launch.block).next_multiple_of(32) * volume(cluster);
+        if state_bytes > limits::STATE_BYTES {
+            let (name, limit) = (&kernel.name, limits::STATE_BYTES);
+            return Err(SetupError::Invalid(format!(
+                "kernel `{name}` needs {state_bytes} bytes for the registers and local memory of one block or cluster, and the limit is {limit}"
+            )));
+        }
+        Ok(Self {
+            state_bytes,
+            instance: instance.clone(),
             kernel: index,
             host,
             cluster,

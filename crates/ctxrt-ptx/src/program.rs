@@ -143,6 +143,9 @@ pub(crate) enum Action {
     FrameAddress(u64),
     /// A kernel argument at a known offset.
     Argument(u32, Type),
+    /// A plain load of one word into a narrow register, at this offset in shared or global memory.
+    LoadSharedWord(u64),
+    LoadGlobalWord(u64),
     Load(Access),
     Store(Access),
     Atomic(Box<Atomic>),
@@ -193,6 +196,11 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    #[inline(always)]
+    pub fn word(space: Space, offset: u64) -> Self {
+        Self { offset, space, size: 4, count: 1, signed: false, order: Order::Plain }
+    }
+
     #[inline(always)]
     pub fn bytes(&self) -> u64 {
         u64::from(self.size) * u64::from(self.count)

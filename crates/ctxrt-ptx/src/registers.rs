@@ -75,7 +75,8 @@ pub(crate) fn blend_with<V: Half, B: Pod>(target: &mut [B; LANES], values: &[B; 
     let mut words = u64::from(mask);
     if size_of::<B>() == 8 {
         // Doubles each bit.
-        for (shift, kept) in [(16, 0x0000_ffff), (8, 0x00ff_00ff), (4, 0x0f0f_0f0f), (2, 0x3333_3333), (1, 0x5555_5555)] {
+        for (shift, kept) in [(16, 0x0000_ffff), (8, 0x00ff_00ff), (4, 0x0f0f_0f0f), (2, 0x3333_3333), (1, 0x5555_5555)]
+        {
             words = (words | words << shift) & (kept << 32 | kept);
         }
         words *= 3;
@@ -114,13 +115,14 @@ impl Registers<'_> {
 
     #[inline(always)]
     pub fn write<B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
- self.write_with::<Portable, B>(slot, values, mask);
- }
+        self.write_with::<Portable, B>(slot, values, mask);
+    }
 
- #[inline(always)]
- pub fn write_with<V: Half, B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
+    #[inline(always)]
+    pub fn write_with<V: Half, B: Pod>(&mut self, slot: Slot, values: &[B; LANES], mask: u32) {
         if let Some(target) = self.target::<B>(slot) {
-            blend_with::<V, B>(target, values, mask); }
+            blend_with::<V, B>(target, values, mask);
+        }
     }
 
     /// Writes to a slot of either width.
@@ -147,11 +149,11 @@ impl Registers<'_> {
 
     #[inline(always)]
     pub fn splat(&mut self, slot: Slot, value: u64, mask: u32) {
- self.splat_with::<Portable>(slot, value, mask);
-}
+        self.splat_with::<Portable>(slot, value, mask);
+    }
 
-#[inline(always)]
-pub fn splat_with<V: Half>(&mut self, slot: Slot, value: u64, mask: u32) {
+    #[inline(always)]
+    pub fn splat_with<V: Half>(&mut self, slot: Slot, value: u64, mask: u32) {
         if slot.is_wide() {
             self.write_with::<V, _>(slot, &[value; LANES], mask)
         } else {

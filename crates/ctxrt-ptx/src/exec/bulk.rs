@@ -55,7 +55,10 @@ impl<V: Half> Located<V> {
     #[inline(always)]
     fn spread(self, access: &Access) -> Spread {
         let ([low, high], size, single) = (self.offsets, access.size.into(), access.count == 1);
-        let dense = [single && Pattern::of(low, size) == Pattern::Adjacent, single && Pattern::of(high, size) == Pattern::Adjacent];
+        let dense = [
+            single && Pattern::of(low, size) == Pattern::Adjacent,
+            single && Pattern::of(high, size) == Pattern::Adjacent,
+        ];
         Spread { base: self.base, offsets: bytemuck::cast(self.offsets), dense }
     }
 
@@ -89,7 +92,13 @@ impl Spread {
         let half = |half: usize| {
             let (base, offsets) = (self.base.wrapping_add(index * size_of::<T>()), &halves(&self.offsets)[half]);
             // SAFETY: each lane's bytes are valid, and a dense half's are together those of the array.
-            unsafe { if self.dense[half] { base.add(offsets[0] as usize).cast::<[T; HALF]>().read() } else { gather_half(base, offsets) } }
+            unsafe {
+                if self.dense[half] {
+                    base.add(offsets[0] as usize).cast::<[T; HALF]>().read()
+                } else {
+                    gather_half(base, offsets)
+                }
+            }
         };
         bytemuck::cast([half(0), half(1)])
     }
@@ -165,14 +174,18 @@ impl Core<'_> {
             _ if access.order != Order::Plain => None,
             Space::Shared => {
                 let window = if access.space == Space::Generic { Space::Shared.window() } else { 0 };
-                let offsets = self.fitting(op, access, mask, window + u64::from(SHARED_START), self.job.shared_bytes)?;
+                let offsets =
+                    self.fitting(op, access, mask, window + u64::from(SHARED_START), self.job.shared_bytes)?;
                 let block = self.threads.rank * self.common.stride;
                 if let Some(shadow) = &mut self.common.shadow
                     && !shadow.touch_all(block, offsets, bytes as u32, mask, self.threads.number, writes)
                 {
                     return None;
                 }
-                Some(Located { base: self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(block as usize), offsets })
+                Some(Located {
+                    base: self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(block as usize),
+                    offsets,
+                })
             }
             Space::Global => {
                 let first = self.first_address(op, access, mask);
@@ -183,8 +196,9 @@ impl Core<'_> {
                 let offsets = self.fitting::<V>(op, access, mask, start, limit)?;
                 let located = Located { base: std::ptr::with_exposed_provenance_mut(start as usize), offsets };
                 self.regions.prefetch(op, first, start + u64::from(offsets[1].lanes()[0]));
- let watched = self.job.launch.check_races;
-                let refused = writes && !span.writable || watched && !self.watch_runs(span, &located.spread(access), bytes as u32, mask, writes);
+                let watched = self.job.launch.check_races;
+                let refused = writes && !span.writable
+                    || watched && !self.watch_runs(span, &located.spread(access), bytes as u32, mask, writes);
                 (!refused).then_some(located)
             }
             _ => None,
@@ -196,7 +210,11 @@ impl Core<'_> {
     fn watch_runs(&self, span: Span, spread: &Spread, bytes: u32, mask: u32, writes: bool) -> bool {
         let watch = |from: u32, to: u32| {
             let (address, bytes) = (spread.base.addr() as u64 + u64::from(from), (to - from).into());
-            self.watch_global(Request { lane: 0, space: Space::Global, address, bytes, writes, order: Order::Plain }, span).is_ok()
+            self.watch_global(
+                Request { lane: 0, space: Space::Global, address, bytes, writes, order: Order::Plain },
+                span,
+            )
+            .is_ok()
         };
         let (mut from, mut to) = (spread.offsets[first_lane(mask)], spread.offsets[first_lane(mask)]);
         let dense = spread.dense == [true; 2] && mask == u32::MAX;
@@ -232,13 +250,19 @@ impl Core<'_> {
     }
 
     #[inline(always)]
+    pub fn load_word<V: Half>(&mut self, op: &Op, space: Space, offset: u64, mask: u32, pc: u32) -> Result {
+        let Some(located) = self.locate_all::<V>(op, &Access::word(space, offset), mask, false) else {
+            return self.load_each(op, &Access::word(space, offset), mask, pc);
+        };
+        // SAFETY: the access is of one word.
+        let words = unsafe { [located.load_words(0), located.load_words(1)] };
+        self.registers.write_with::<V, u32>(op.dst[0], &bytemuck::cast(words), mask);
+        Ok(())
+    }
+
+    #[inline(always)]
     pub fn load<V: Half>(&mut self, op: &Op, access: &Access, mask: u32, pc: u32) -> Result {
         match self.locate_all::<V>(op, access, mask, false) {
-            Some(located) if (access.size, access.count) == (4, 1) && !op.dst[0].is_wide() => {
-                // SAFETY: the access is of one word.
-                let words = unsafe { [located.load_words(0), located.load_words(1)] };
-                self.registers.write_with::<V, u32>(op.dst[0], &bytemuck::cast(words), mask);
-            }
             Some(located) => self.load_spread(op, access, mask, &located.spread(access)),
             None => match self.local_row::<V>(op, access, mask) {
                 Some(row) => self.load_local(op, access, mask, row),
@@ -305,7 +329,8 @@ impl Core<'_> {
             if access.size == 4 {
                 self.write_extended(dst, &{ words[0].0 }, access.signed, mask);
             } else {
-                let values = std::array::from_fn(|lane| u64::from(words[0].0[lane]) | u64::from(words[1].0[lane]) << 32);
+                let values =
+                    std::array::from_fn(|lane| u64::from(words[0].0[lane]) | u64::from(words[1].0[lane]) << 32);
                 self.registers.write(dst, &values, mask);
             }
         }
@@ -334,6 +359,10 @@ impl Core<'_> {
 
     #[inline(always)]
     fn low_words(&self, slot: Slot) -> [u32; LANES] {
-        if slot.is_wide() { self.registers.read::<u64>(slot).map(|value| value as u32) } else { *self.registers.read(slot) }
+        if slot.is_wide() {
+            self.registers.read::<u64>(slot).map(|value| value as u32)
+        } else {
+            *self.registers.read(slot)
+        }
     }
 }

@@ -5,6 +5,7 @@ use super::{Core, Result, special};
 use crate::program::{Action, Op, Scalar};
 use crate::registers::{LANES, Slot, lanes};
 use crate::simd::{Half, best_version};
+use crate::types::Space;
 
 /// Why a path stopped. Its `pc` is the op that is next, or that caused the event.
 pub(super) enum Event {
@@ -50,6 +51,8 @@ impl Core<'_> {
             }
             match op.action {
                 Action::Vector(code) => code.run(&mut self.registers, op, mask),
+                Action::LoadSharedWord(offset) => self.load_word::<V>(op, Space::Shared, offset, mask, *pc)?,
+                Action::LoadGlobalWord(offset) => self.load_word::<V>(op, Space::Global, offset, mask, *pc)?,
                 Action::Load(ref access) => self.load::<V>(op, access, mask, *pc)?,
                 Action::Store(ref access) => self.store::<V>(op, access, mask)?,
                 Action::Argument(offset, ty) => {

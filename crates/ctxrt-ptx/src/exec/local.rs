@@ -60,7 +60,7 @@ impl Local {
     }
 
     pub fn copy(&mut self, from: u32, to: u32, bytes: u32, mask: u32) {
-        let whole = if (from | to) % 4 == 0 { bytes / 4 } else { 0 };
+        let whole = if (from | to).is_multiple_of(4) { bytes / 4 } else { 0 };
         for word in 0..whole {
             let row = self.words[(from / 4 + word) as usize];
             blend(&mut self.words[(to / 4 + word) as usize].0, &row.0, mask);

@@ -131,7 +131,7 @@ impl Core<'_> {
         let (job, layout) = (self.job, self.job.layout());
         let address =
             i64::from(if self.rank_of(address) < job.ranks { address & SHARED_OFFSET } else { address } as i32);
-        let below = layout.shared.iter().filter(|&&(_, start)| i64::from(start) <= address).next_back();
+        let below = layout.shared.iter().rfind(|&&(_, start)| i64::from(start) <= address);
         match below.or(layout.shared.first()) {
             Some(&(index, start)) if job.launch.shared_bytes == 0 || address < layout.dynamic_shared.into() => {
                 let variable = job.instance.variable(index);

@@ -29,8 +29,8 @@ pub(super) struct Regions {
     recent: [Span; 8],
     oldest: usize,
     known: BTreeMap<u64, Region>,
- /// The last address of recent ops.
- trail: [u64; 16],
+    /// The last address of recent ops.
+    trail: [u64; 16],
 }
 
 impl Regions {

@@ -170,14 +170,30 @@ impl Shadow {
 
     /// Checks and records a warp's plain access. After false, each thread must [`touch`](Self::touch) again.
     #[inline(always)]
-    pub fn touch_all<V: Half>(&mut self, block: u32, [low, high]: [V; 2], bytes: u32, mask: u32, warp: u32, writes: bool) -> bool {
+    pub fn touch_all<V: Half>(
+        &mut self,
+        block: u32,
+        [low, high]: [V; 2],
+        bytes: u32,
+        mask: u32,
+        warp: u32,
+        writes: bool,
+    ) -> bool {
         let thread = warp * LANES as u32;
         self.touch_half(block, low, bytes, half_mask(mask, 0), thread, writes)
             && self.touch_half(block, high, bytes, half_mask(mask, 1), thread + HALF as u32, writes)
     }
 
     #[inline(always)]
-    fn touch_half<V: Half>(&mut self, block: u32, offsets: V, bytes: u32, mask: u32, thread: u32, writes: bool) -> bool {
+    fn touch_half<V: Half>(
+        &mut self,
+        block: u32,
+        offsets: V,
+        bytes: u32,
+        mask: u32,
+        thread: u32,
+        writes: bool,
+    ) -> bool {
         let (cell, stamp) = (((block + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
         match Pattern::of(offsets, bytes) {
             _ if mask != WHOLE || bytes != 1 << self.granule_shift => {}

@@ -13,7 +13,7 @@ use crate::types::{extend, saturate};
 fn native(to: Type, from: Type) -> Option<Lanewise> {
     Some(match (to, from) {
         (U32 | S32, U32 | S32) | (U64 | S64, U64 | S64) | (F32, F32) => copy(to),
-(F32, Bf16) => lanewise!(|a: u32| a << 16),
+        (F32, Bf16) => lanewise!(|a: u32| a << 16),
         (U64 | S64, S32) => lanewise!(|a: i32| i64::from(a)),
         (U64 | S64, U32) => lanewise!(|a: u32| u64::from(a)),
         (U32 | S32, U64 | S64) => lanewise!(|a: u64| a as u32),
@@ -63,9 +63,9 @@ impl Instruction<'_, '_> {
                     move |[a, ..]| if clamps.saturates { to.saturate(from.value(a)) } else { to.extend(a) },
                 )
             }
-            (Some((format, 1, _)), None) if from.is_integer() => {
-                self.scalar(to, &[from], move |[a, ..]| output.output(format, |format| format.integer(from.value(a), rounding)))
-            }
+            (Some((format, 1, _)), None) if from.is_integer() => self.scalar(to, &[from], move |[a, ..]| {
+                output.output(format, |format| format.integer(from.value(a), rounding))
+            }),
             (None, Some((format, 1, _))) if to.is_integer() => {
                 let rounding = integral.ok_or_else(|| self.lacks("one of .rni, .rzi, .rmi, .rpi"))?;
                 let nan = if from == F64 || to.is_wide() { to.extend(1 << (to.bits() - 1)) } else { 0 };
@@ -79,17 +79,17 @@ impl Instruction<'_, '_> {
                 let one = move |a: u64| {
                     let value = input.input(format, a);
                     let result = output.output(target, |target| match value {
- _ if value.is_nan() && from == F64 => target.nan_from(a),
- _ if value.is_nan() && input.flushes && to == F64 => target.nan() >> 29 << 29,
- _ => target.narrow(integral.map_or(value, |mode| mode.to_integer(value)), rounding),
- });
- let result = if finite { target.finite(result) } else { result };
+                        _ if value.is_nan() && from == F64 => target.nan_from(a),
+                        _ if value.is_nan() && input.flushes && to == F64 => target.nan() >> 29 << 29,
+                        _ => target.narrow(integral.map_or(value, |mode| mode.to_integer(value)), rounding),
+                    });
+                    let result = if finite { target.finite(result) } else { result };
                     match to {
- // This mode works on the bits, so a NaN is only cut short.
- Tf32 if value.is_nan() && rounding == Rounding::Away => ((a >> 13) - u64::from(finite)) << 13,
- Tf32 => result << 13,
- _ => result,
- }
+                        // This mode works on the bits, so a NaN is only cut short.
+                        Tf32 if value.is_nan() && rounding == Rounding::Away => ((a >> 13) - u64::from(finite)) << 13,
+                        Tf32 => result << 13,
+                        _ => result,
+                    }
                 };
                 match (count, given) {
                     (1, _) => self.scalar(to, &[from], move |[a, ..]| one(a)),

@@ -20,7 +20,7 @@ impl Clamps {
     }
 
     pub fn output(self, format: Format, compute: impl Fn(Format) -> u64) -> u64 {
- let bits = if self.flushes { format.flush_result(compute) } else { compute(format) };
+        let bits = if self.flushes { format.flush_result(compute) } else { compute(format) };
         if !self.saturates && !self.relu {
             return bits;
         }
@@ -62,9 +62,21 @@ fn native(opcode: &str, ty: Type) -> Option<Lanewise> {
     Some(match (opcode, ty) {
         ("neg", F32) => lanewise!(|a: f32| -a),
         // Equal values differ at most in the sign of zero, which the bits of both decide.
-("min", F32) => lanewise!(|a: f32, b: f32| if a == b { f32::from_bits(a.to_bits() | b.to_bits()) } else if a < b || b.is_nan() { a } else { b }),
-("max", F32) => lanewise!(|a: f32, b: f32| if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else if a > b || b.is_nan() { a } else { b }),
-("abs", F32) => lanewise!(|a: f32| a.abs()),
+        ("min", F32) => lanewise!(|a: f32, b: f32| if a == b {
+            f32::from_bits(a.to_bits() | b.to_bits())
+        } else if a < b || b.is_nan() {
+            a
+        } else {
+            b
+        }),
+        ("max", F32) => lanewise!(|a: f32, b: f32| if a == b {
+            f32::from_bits(a.to_bits() & b.to_bits())
+        } else if a > b || b.is_nan() {
+            a
+        } else {
+            b
+        }),
+        ("abs", F32) => lanewise!(|a: f32| a.abs()),
         (_, F32) => arithmetic!(f32),
         (_, F64) => arithmetic!(f64),
         _ => return None,
@@ -88,7 +100,9 @@ impl Instruction<'_, '_> {
         let rough_quotient = (self.opcode, approximate) == ("div", Some("approx"));
         if clamps == Clamps::default()
             && rounding == Rounding::Nearest
-            && !rough_quotient && self.modifiers.is_empty() && self.operands.len() == arity + 1
+            && !rough_quotient
+            && self.modifiers.is_empty()
+            && self.operands.len() == arity + 1
             && let Some(code) = native(self.opcode, ty)
         {
             return self.vector(ty, &[ty; 3][..arity], code);
@@ -120,7 +134,7 @@ impl Instruction<'_, '_> {
         };
         self.elementwise(ty, arity, move |[a, b, c, _]| {
             let inputs = [a, b, c].map(|bits| clamps.input(format, bits));
- clamps.output(format, |format| compute(format, inputs, rounding))
+            clamps.output(format, |format| compute(format, inputs, rounding))
         })
     }
 

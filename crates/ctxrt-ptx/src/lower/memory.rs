@@ -100,7 +100,12 @@ impl Instruction<'_, '_> {
                 .zip(offsets)
                 .try_for_each(|(to, at)| self.emit(Action::Argument(at, ty), &[to], &[]));
         }
-        self.emit(Action::Load(access), &dst, &[base])
+        let action = match (access.space, access.size, count, order, dst[0].is_wide()) {
+            (Space::Shared, 4, 1, Order::Plain, false) => Action::LoadSharedWord(access.offset),
+            (Space::Global, 4, 1, Order::Plain, false) => Action::LoadGlobalWord(access.offset),
+            _ => Action::Load(access),
+        };
+        self.emit(action, &dst, &[base])
     }
 
     pub(super) fn store(&mut self) -> Result {

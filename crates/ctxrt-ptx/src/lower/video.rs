@@ -87,6 +87,8 @@ impl Instruction<'_, '_> {
         })
     }
 
+    /// As on an H200, which departs from the PTX manual: an unsigned word saturates only at 0, and `.h1` takes the
+    /// result's upper half.
     fn video_scalar(&mut self, operation: Operation, [signed, a_signed, b_signed]: [bool; 3]) -> Result {
         let (saturates, second) = (self.take("sat"), self.take_any(&["add", "min", "max"]));
         let (d, a, b) = (self.selected(0)?, self.selected(1)?, self.selected(2)?);
@@ -100,8 +102,12 @@ impl Instruction<'_, '_> {
         let (left, right, bits, shift) = (a.reader(a_signed), b.reader(b_signed), d.bits, d.shift());
         let action = scalar(&[B32; 3], move |[a, b, c, _]| {
             let result = operation(left(a), right(b));
-            let result = if saturates { saturate(result.into(), bits, signed) as i64 } else { result };
-            let field = extend(u64::MAX, bits, false) << shift;
+            let result = match saturates {
+                true if bits == 32 && !signed => result.max(0),
+                true => saturate(result.into(), bits, signed) as i64,
+                false => result,
+            };
+            let (field, shift) = (extend(u64::MAX, bits, false) << shift, if bits == 16 { 0 } else { shift });
             [(second(result, extend(c, 32, signed) as i64) as u64) << shift & field | c & !field, 0]
         });
         self.emit(action, &[d.slot], &[a.slot, b.slot, c])
@@ -131,6 +137,7 @@ impl Instruction<'_, '_> {
         self.emit(action, &dst, &src)
     }
 
+    /// As on an H200, which departs from the PTX manual: a whole word is signed, whatever its type.
     fn video_multiply(&mut self) -> Result {
         self.arity(4)?;
         let (_, a_signed, b_signed) = (self.ty()?, self.ty()?.is_signed(), self.ty()?.is_signed());
@@ -142,12 +149,14 @@ impl Instruction<'_, '_> {
             return Err(Reject::Unsupported);
         }
         let signed = a_signed || b_signed || negates_product || negates_c;
-        let (left, right, addend) = (a.reader(a_signed), b.reader(b_signed), c.reader(signed));
+        let (left, right, addend) =
+            (a.reader(a_signed || a.bits == 32), b.reader(b_signed || b.bits == 32), c.reader(true));
         let action = scalar(&[B32; 3], move |[a, b, c, _]| {
             let sign = |negated: bool| if negated { -1 } else { 1 };
             let product = i128::from(left(a)) * i128::from(right(b)) * sign(negates_product);
-            let result = (product + i128::from(addend(c)) * sign(negates_c) + i128::from(plus_one)) >> shift;
-            [if saturates { saturate(result, 32, signed) } else { result as u64 }, 0]
+            let sum = (product + i128::from(addend(c)) * sign(negates_c) + i128::from(plus_one)) as i64;
+            let result = if signed { sum >> shift } else { (sum as u64 >> shift) as i64 };
+            [if saturates { saturate(result.into(), 32, signed) } else { result as u64 }, 0]
         });
         self.emit(action, &[d], &[a.slot, b.slot, c.slot])
     }

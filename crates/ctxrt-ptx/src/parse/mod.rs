@@ -117,7 +117,7 @@ impl Parser<'_> {
         while self.lexer.eat(",")? {
             self.lexer.integer()?;
         }
-        
+
         self.builder.program.files.insert(number, parts.join("/"));
         self.count_declaration()
     }

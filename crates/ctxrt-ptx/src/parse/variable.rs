@@ -115,11 +115,11 @@ impl<'a> Parser<'a> {
     }
 
     pub(super) fn count_declaration(&mut self) -> Result<()> {
- let counted = self.builder.count_declaration();
- self.here(counted)
- }
+        let counted = self.builder.count_declaration();
+        self.here(counted)
+    }
 
- pub(super) fn declare(&mut self, name: &'a str, symbol: Symbol) -> Result<()> {
+    pub(super) fn declare(&mut self, name: &'a str, symbol: Symbol) -> Result<()> {
         let declared = self.builder.declare(name, symbol);
         self.here(declared)
     }
@@ -238,11 +238,11 @@ impl<'a> Parser<'a> {
         match variable.initial.last_mut() {
             Some((start, run)) if *start + run.len() as u64 == offset => run.extend(bytes),
             _ => {
- variable.initial.push((offset, bytes.into()));
- self.count_declaration()?;
- }
- }
- Ok(())
+                variable.initial.push((offset, bytes.into()));
+                self.count_declaration()?;
+            }
+        }
+        Ok(())
     }
 
     /// The value of a function's address. That of a variable is known only in an instance, so it is noted.
@@ -264,8 +264,9 @@ impl<'a> Parser<'a> {
                     bytes: ty.bytes().min(8),
                     variable: target,
                     addend,
-                    shift, });
- self.count_declaration().map(|()| 0)
+                    shift,
+                });
+                self.count_declaration().map(|()| 0)
             }
             _ => Err(self.lexer.error(format!("`{name:.80}` is not a declared variable or function"))),
         }

@@ -86,7 +86,9 @@ impl Half for [u32; HALF] {
     }
     #[inline(always)]
     fn select(self, mask: u32, other: Self) -> Self {
-        std::array::from_fn(|lane| other[lane] ^ (self[lane] ^ other[lane]) & u32::from(mask & BITS[lane] != 0).wrapping_neg())
+        std::array::from_fn(|lane| {
+            other[lane] ^ (self[lane] ^ other[lane]) & u32::from(mask & BITS[lane] != 0).wrapping_neg()
+        })
     }
     #[inline(always)]
     fn split(values: &[u64; HALF], addend: u64) -> [Self; 2] {
@@ -95,7 +97,7 @@ impl Half for [u32; HALF] {
 }
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-    macro_rules! methods {
+macro_rules! methods {
         ($(fn $name:ident($($parameters:tt)*) -> $result:ty $body:block)*) => {$(
             #[inline(always)]
             fn $name($($parameters)*) -> $result {

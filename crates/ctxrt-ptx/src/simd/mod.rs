@@ -40,7 +40,7 @@ pub(crate) fn level() -> Level {
 macro_rules! best_version {
     (fn<$half:ident>($($name:ident: $ty:ty),*) -> $result:ty $body:block) => {{
         #[inline(always)]
-        
+
         fn body<$half: $crate::simd::Half>($($name: $ty),*) -> $result $body
 
         #[cfg(target_arch = "x86_64")]
@@ -132,7 +132,6 @@ lane! {
     f32: u32, |v| f32::from_bits(v), if v.is_nan() { 0x7fff_ffff } else { v.to_bits() };
     f64: u64, |v| f64::from_bits(v), v.to_bits();
 }
-
 
 /// A hint that the memory at any address will be read.
 #[inline(always)]
