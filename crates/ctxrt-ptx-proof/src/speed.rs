@@ -1,0 +1,130 @@
+//! The executor beside plain scalar Rust. Each time is the best of several runs, and every result is compared.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::case::{Case, Random};
+use crate::cpu::Prepared;
+
+const PTX: &str = include_str!("../kernels/speed.ptx");
+const RUNS: usize = 7;
+
+/// A kernel, and plain code that works on a copy of its one result.
+pub struct Workload {
+    /// The kernel.
+    pub case: Case,
+    /// The most that it may take on one core, in times the plain code's time.
+    pub target: f64,
+    initial: Vec<u32>,
+    plain: Plain,
+}
+
+type Plain = Box<dyn Fn(&mut [u32])>;
+
+/// Small whole numbers, so that sums are exact whether or not products are fused.
+fn numbers(count: usize, seed: u64) -> Vec<f32> {
+    let mut random = Random(seed);
+    (0..count).map(|_| random.below(16) as f32).collect()
+}
+
+/// `y = a x + y` over `n` values.
+pub fn saxpy(n: usize) -> Workload {
+    let (x, y) = (numbers(n, 1), numbers(n, 2));
+    let case = Case::new(PTX, "saxpy", n.div_ceil(256) as u32, 256).scalar(n as u32).scalar(2f32).input(&x).output(&y);
+    let plain = move |y: &mut [u32]| {
+        let a = black_box(2.0);
+        bytemuck::cast_slice_mut::<_, f32>(y).iter_mut().zip(&x).for_each(|(y, x)| *y += a * x);
+    };
+    Workload { case, target: 20.0, initial: bytemuck::cast_slice(&y).into(), plain: Box::new(plain) }
+}
+
+fn square(kernel: &str, n: usize) -> Case {
+    Case { grid: [n as u32 / 16, n as u32 / 16, 1], block: [16, 16, 1], ..Case::new(PTX, kernel, 1, 1) }
+        .scalar(n as u32)
+}
+
+/// A product of matrices whose side is a multiple of 16. The plain code takes one dot product at a time.
+pub fn matmul(n: usize) -> Workload {
+    let (a, b, initial) = (numbers(n * n, 1), numbers(n * n, 2), vec![0; n * n]);
+    let case = square("matmul", n).input(&a).input(&b).output(&initial);
+    let plain = move |c: &mut [u32]| {
+        for (row, results) in a.chunks_exact(n).zip(c.chunks_exact_mut(n)) {
+            for (column, result) in results.iter_mut().enumerate() {
+                *result = row.iter().zip(b[column..].iter().step_by(n)).fold(0.0, |sum, (a, b)| sum + a * b).to_bits();
+            }
+        }
+    };
+    Workload { case, target: 2.0, initial, plain: Box::new(plain) }
+}
+
+/// The Mandelbrot set on a square whose side is a multiple of 16.
+pub fn mandelbrot(n: usize) -> Workload {
+    const LIMIT: u32 = 256;
+    let (initial, step) = (vec![0; n * n], 3.0 / n as f32);
+    let case = square("mandelbrot", n).scalar(LIMIT).output(&initial);
+    let plain = move |counts: &mut [u32]| {
+        for (row, counts) in counts.chunks_exact_mut(n).enumerate() {
+            for (column, result) in counts.iter_mut().enumerate() {
+                let (real, imaginary) = (column as f32 * step - 2.0, row as f32 * step - 1.5);
+                let (mut x, mut y, mut count) = (0f32, 0f32, 0);
+                while count < LIMIT && x * x + y * y <= 4.0 {
+                    (x, y, count) = (x * x - y * y + real, (x + x) * y + imaginary, count + 1);
+                }
+                *result = count;
+            }
+        }
+    };
+    Workload { case, target: 2.0, initial, plain: Box::new(plain) }
+}
+
+fn best(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+    (0..runs).try_fold(Duration::MAX, |best, _| {
+        let start = Instant::now();
+        work().map(|()| best.min(start.elapsed()))
+    })
+}
+
+impl Workload {
+    /// The best time of the plain code, and its result.
+    pub fn time_plain(&self, runs: usize) -> Result<(Duration, Vec<u32>)> {
+        let mut result = self.initial.clone();
+        let time = best(runs, || {
+            (self.plain)(black_box(&mut result));
+            Ok(())
+        })?;
+        Ok((time, result))
+    }
+
+    /// The best time of the kernel, if it gives what as many runs of the plain code gave.
+    pub fn time_kernel(&self, runs: usize, threads: usize, check_races: bool, expected: &[u32]) -> Result<Duration> {
+        let mut prepared = Prepared::new(&self.case)?;
+        prepared.launch.check_races = check_races;
+        let time = best(runs, || Ok(prepared.run(threads)?))?;
+        let right = prepared.results() == bytemuck::cast_slice(expected);
+        if right { Ok(time) } else { Err(format!("`{}` gave a wrong result", self.case.kernel).into()) }
+    }
+}
+
+/// Prints the table.
+pub fn report() -> Result<()> {
+    let cores = std::thread::available_parallelism()?.get();
+    println!("| Kernel | Plain Rust | One core | Ratio (target) | 2 cores (1.8×) | {cores} cores | Race check (4×) |");
+    println!("|---|---|---|---|---|---|---|");
+    // A side of 496 keeps the plain product's columns from sharing cache sets, as they would at 512.
+    for (size, workload) in [("496²", matmul(496)), ("1024²", mandelbrot(1024)), ("2²⁴", saxpy(1 << 24))] {
+        let (plain, expected) = workload.time_plain(RUNS)?;
+        let time = |threads, check_races| workload.time_kernel(RUNS, threads, check_races, &expected);
+        let (one, two, all, checked) = (time(1, false)?, time(2, false)?, time(cores, false)?, time(1, true)?);
+        println!(
+            "| {} {size} | {plain:.1?} | {one:.1?} | {:.2}× ({}×) | {:.2}× | {:.1}× | {:.2}× |",
+            workload.case.kernel,
+            one.div_duration_f64(plain),
+            workload.target,
+            one.div_duration_f64(two),
+            one.div_duration_f64(all),
+            checked.div_duration_f64(one),
+        );
+    }
+    Ok(())
+}

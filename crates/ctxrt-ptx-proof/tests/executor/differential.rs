@@ -1,0 +1,62 @@
+//! The executor against a GPU's recorded answers.
+
+use ctxrt_ptx_proof::cpu::Prepared;
+use ctxrt_ptx_proof::{fixture, instructions, programs, speed};
+
+const INSTRUCTIONS: &str = include_str!("../../fixtures/instructions.txt");
+const PROGRAMS: &str = include_str!("../../fixtures/programs.txt");
+
+#[test]
+fn every_instruction_gives_a_gpus_result() {
+    fixture::check(instructions::cases(), INSTRUCTIONS, false).unwrap_or_else(|error| panic!("{error}"));
+}
+
+#[test]
+fn programs_give_a_gpus_result_and_raise_no_alarm() {
+    for check_races in [false, true] {
+        fixture::check(programs::cases(), PROGRAMS, check_races).unwrap_or_else(|error| panic!("{error}"));
+    }
+}
+
+#[test]
+fn programs_give_the_same_result_on_several_threads() {
+    for case in programs::cases() {
+        let results = [1, 3].map(|threads| {
+            let prepared = Prepared::new(&case).unwrap();
+            prepared.run(threads).unwrap();
+            prepared.results()
+        });
+        assert!(results[0] == results[1], "{}", case.name);
+    }
+}
+
+#[test]
+fn the_benchmarks_kernels_agree_with_plain_rust() {
+    for workload in [speed::saxpy(200_003), speed::matmul(48), speed::mandelbrot(64)] {
+        let (_, expected) = workload.time_plain(1).unwrap();
+        for (threads, check_races) in [(1, false), (3, true)] {
+            workload.time_kernel(1, threads, check_races, &expected).unwrap();
+        }
+    }
+}
+
+#[test]
+fn one_wrong_bit_fails_the_comparison() {
+    let case = programs::cases().next().unwrap();
+    let mut results = fixture::Runner::default().run(&case, false).unwrap();
+    let recorded = fixture::answer(&case, &results);
+    results[5] ^= 1;
+    assert!(fixture::compare(&case, &results, &recorded).is_err());
+}
+
+/// The instruction set is chosen once for a process, so the narrower ones need a child.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn narrower_instruction_sets_give_the_same_results() {
+    for level in ["avx2", "baseline"] {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.args(["a_gpus_result", "plain_rust"]).env("CTXRT_PTX_SIMD", level).output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(text.contains("ok. 3 passed"), "{level}: {text}");
+    }
+}
