@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ctxrt::{Args, Context, Declared, Device, ErrorKind, Isolation, Launch, Result};
+use ctxrt::{Args, Context, Declared, Device, ErrorKind, Isolation, Launch, Ownership, Result};
 use ctxrt_ascend_standin::{Control, DEV_SETUP_ERROR, Live};
 
 use crate::support::binary;
@@ -116,6 +116,28 @@ on_standin! {
         assert_eq!((foreign, stream.download(&data).unwrap()), ([ErrorKind::Unsupported; 2], vec![0, 0]));
         stream.replay(&graph).unwrap();
         assert_eq!((stream.download(&data).unwrap(), cann.calls("aclmdlRICaptureBegin")), (vec![3, 3], 0));
+    }
+
+    fn a_borrowed_context_is_left_clean_when_close_succeeds(cann) {
+        cann.init();
+        let raw = std::ptr::without_provenance_mut(cann.create_context(0) as usize);
+        let adopt = || unsafe { Device::open("ascend:0").unwrap().context().adopt(raw, Ownership::Borrowed) }.unwrap();
+        let before = cann.live();
+        for _ in 0..50 {
+            let context = adopt();
+            work_in(&context);
+            let stream = context.create_stream().unwrap();
+            let _kept = (stream.record_timed_event(), context.record(|_| Ok(())), stream.zeros::<u8>(1));
+            stream.on_complete(drop).unwrap();
+            context.close().unwrap();
+            assert_eq!(cann.live(), before);
+        }
+        let context = adopt();
+        let scope = context.enter().unwrap();
+        assert_eq!(context.close().unwrap_err().kind(), ErrorKind::Busy);
+        drop(scope);
+        context.close().unwrap();
+        assert_eq!(cann.live(), before);
     }
 
     fn raw_bytes_serve_where_the_layout_is_not_reported(_, "version=8.5,slots") {

@@ -40,6 +40,7 @@ pub struct ContextBuilder {
     pub(super) settings: hal::Settings,
     pub(super) worker_program: Option<PathBuf>,
     pub(super) warm_spare: bool,
+    is_borrowed: bool,
 }
 
 impl ContextBuilder {
@@ -53,6 +54,7 @@ impl ContextBuilder {
             settings: hal::Settings::default(),
             worker_program: None,
             warm_spare: false,
+            is_borrowed: false,
         }
     }
 
@@ -142,8 +144,9 @@ impl ContextBuilder {
     ///
     /// # Safety
     /// `raw` is a live `CUcontext` or `aclrtContext` of this device. If it is borrowed, it stays alive until
-    /// [`Context::close`] has succeeded and no thread has the context current. If it is owned, nobody else destroys it.
-    pub unsafe fn adopt(self, raw: *mut std::ffi::c_void, ownership: hal::Ownership) -> Result<Context> {
+    /// [`Context::close`] has succeeded. If it is owned, nobody else destroys it.
+    pub unsafe fn adopt(mut self, raw: *mut std::ffi::c_void, ownership: hal::Ownership) -> Result<Context> {
+        self.is_borrowed = ownership == hal::Ownership::Borrowed;
         self.isolation(Isolation::Native).finish(false, |builder| {
             builder.refuse_settings()?;
             let source = hal::ContextSource::Foreign(crate::interop::handle(raw)?, ownership);
@@ -193,6 +196,7 @@ impl ContextBuilder {
                 priority: self.priority,
                 units: backing.partition.as_ref().map_or(self.device.properties().units, |partition| partition.units),
                 default_queue,
+                borrowed: self.is_borrowed.then(|| Arc::downgrade(&backing.native.presence)),
                 backing: Some(backing).into(),
                 resources: Default::default(),
                 module_count: Arc::default(),

@@ -12,6 +12,9 @@ use crate::protocol::Pass;
 use crate::queue::{self, Point, Points, Queue};
 use crate::{ErrorKind, Result, background, deadline_in, hal, life};
 
+/// How long `close` waits for a borrowed context's last users. A user's own guard may never go.
+const HAND_BACK_PATIENCE: Duration = Duration::from_secs(2);
+
 thread_local! {
     /// The contexts whose calls are running user code on this thread.
     static INSIDE: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
@@ -79,6 +82,9 @@ impl Context {
     /// Its handles give `ContextClosed` from then on. Host guards that are alive stay valid, and a native context goes
     /// once no thread has it current. After a fault this frees what it can and returns the fault. Closing twice is
     /// fine; closing a default context, or a context from one of its own callbacks, is an error.
+    ///
+    /// A borrowed context is its maker's again when this succeeds. While a thread or a host guard holds it, this gives
+    /// `Busy`.
     pub fn close(&self) -> Result<()> {
         self.label("closing", self.close_until(None))
     }
@@ -134,8 +140,24 @@ impl Context {
             Isolation::Native | Isolation::Process if deadline.is_none() => background::cleaning_inline(release),
             _ => release(),
         }
-        tenant.health()
+        tenant.health()?;
+        inner.borrowed.as_ref().map_or(Ok(()), |presence| hand_back(presence, deadline))
     }
+}
+
+/// The maker of a borrowed context may destroy it next, so the runtime's own threads must have finished with it.
+fn hand_back(presence: &Weak<()>, deadline: Option<Instant>) -> hal::Result<()> {
+    let limit = Instant::now() + HAND_BACK_PATIENCE;
+    if hal::poll_until(Some(deadline.map_or(limit, |deadline| deadline.min(limit))), || {
+        Ok(presence.strong_count() == 0)
+    })? {
+        return Ok(());
+    }
+    if deadline.is_some_and(|deadline| deadline <= limit) {
+        return timed_out();
+    }
+    Err(hal::Error::new(ErrorKind::Busy, "the borrowed context is still in use")
+        .with_remedy("leave it on every thread, drop its host guards, and close it again"))
 }
 
 impl Inner {

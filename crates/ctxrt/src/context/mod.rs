@@ -53,6 +53,8 @@ pub(crate) struct Inner {
     priority: Priority,
     units: u32,
     default_queue: Arc<Queue>,
+    /// The presence of a native context that `close` hands back to its maker.
+    borrowed: Option<Weak<()>>,
     /// `None` once closed.
     backing: Mutex<Option<Backing>>,
     /// Regions that stand for a native object, by their address in memory, for `close` to release.

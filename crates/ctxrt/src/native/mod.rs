@@ -27,6 +27,8 @@ pub struct Native {
     pub capabilities: hal::Capabilities,
     pub fault: Arc<hal::FaultLatch>,
     pub staging: Staging,
+    /// Lives until the last driver call in this context has returned, which may be after `self` has gone.
+    pub presence: Arc<()>,
     idle_streams: Mutex<Vec<streams::Idle>>,
     spare_timers: Mutex<Vec<hal::TimerId>>,
     spare_memory: Mutex<Vec<hal::Allocation>>,
@@ -53,6 +55,7 @@ impl Native {
         Ok(Arc::new(Self {
             id: unique_id(),
             staging,
+            presence: Arc::default(),
             capabilities: context.capabilities(),
             fault: context.fault_latch(),
             hal: ManuallyDrop::new(context),
@@ -114,8 +117,11 @@ impl Drop for Native {
         let modules = self.modules.get_mut().ids();
         let lost = self.is_lost();
         // SAFETY: the field is not used again.
-        let hal = unsafe { ManuallyDrop::take(&mut self.hal) };
+        let (hal, presence) = (unsafe { ManuallyDrop::take(&mut self.hal) }, self.presence.clone());
         background::clean_up(move || {
+            // Declared in this order, so that the context is dropped first.
+            let _presence = presence;
+            let hal = hal;
             if lost {
                 return;
             }
