@@ -85,7 +85,7 @@ impl Native {
 
     /// Makes a call whose handle names its context, under whatever context is current. NVIDIA does not promise that
     /// this works, so a call that is refused for want of the right context is made again with it.
-    #[inline]
+    #[inline(always)]
     pub fn call(self, call: impl Fn() -> Status) -> Result<Status> {
         let status = call();
         match status.code {

@@ -13,7 +13,7 @@ use crate::sys::{self, Handle, KernelNode, LaunchAttribute, LaunchConfig};
 const INLINE_PARAMETERS: usize = 256;
 
 /// Calls `call` with the driver's description of `launch`, whose pointers last for that call.
-#[inline]
+#[inline(always)]
 pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&KernelNode) -> T) -> T {
     let (arguments, size) = (launch.arguments.as_ptr(), launch.arguments.len());
     let address = |parameter: &Parameter| arguments.wrapping_add(parameter.offset as usize);
@@ -51,7 +51,7 @@ pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&Ker
 
 /// # Safety
 /// The kernel and the stream are live, and the arguments are those that the kernel takes.
-#[inline]
+#[inline(always)]
 pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) -> Status {
     let &KernelNode { function, grid, block, shared_memory, values, extra, .. } = kernel;
     if geometry.cluster.is_none() && !geometry.cooperative {
@@ -59,6 +59,13 @@ pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) ->
         // SAFETY: as the caller promises.
         return unsafe { sys::cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_memory, stream, values, extra) };
     }
+    // SAFETY: as the caller promises.
+    unsafe { queue_with_attributes(kernel, geometry, stream) }
+}
+
+#[inline(never)]
+unsafe fn queue_with_attributes(kernel: &KernelNode, geometry: &Geometry, stream: Handle) -> Status {
+    let &KernelNode { function, grid, block, shared_memory, values, extra, .. } = kernel;
     let cluster = geometry.cluster.map(|shape| LaunchAttribute::cluster(axes(shape)));
     let list: SmallVec<[_; 2]> =
         cluster.into_iter().chain(geometry.cooperative.then(LaunchAttribute::cooperative)).collect();

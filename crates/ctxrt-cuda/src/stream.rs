@@ -77,7 +77,7 @@ impl Stream {
     }
 
     /// Makes a driver call on this stream.
-    #[inline]
+    #[inline(always)]
     pub fn call(&self, call: impl Fn(Handle) -> Status) -> Result<Status> {
         // The handle of the legacy default stream names no context: it means the current one's.
         if self.raw <= sys::STREAM_LEGACY {

@@ -69,23 +69,27 @@ impl Stack {
     }
 
     /// Takes an entry out. What it displaced is restored now, or by the next entry above it on the same driver.
-    #[inline]
     fn remove(&mut self, index: usize) -> Entry {
-        // `remove` calls `memmove` even for the top entry.
-        let is_top = index + 1 == self.entries.len();
-        let entry = if is_top { self.entries.swap_remove(index) } else { self.entries.remove(index) };
-        if let (Some(displaced), Some((native, driver))) = (entry.displaced, entry.lease.binds()) {
-            let same_driver = |above: &&mut Entry| {
-                above.displaced.is_some() && above.lease.binds().is_some_and(|(_, other)| other == driver)
-            };
-            match self.entries[index..].iter_mut().find(same_driver) {
-                Some(above) => above.displaced = Some(displaced),
-                // SAFETY: this driver returned the binding. If it is one of ours, an entry below keeps it alive.
-                None if !life::forked() => unsafe { native.hal.restore(displaced) },
-                None => {}
-            }
+        let entry = self.entries.remove(index);
+        let driver = |entry: &Entry| entry.displaced.and(entry.lease.binds()).map(|(_, driver)| driver);
+        match self.entries[index..]
+            .iter_mut()
+            .find(|above| driver(above).is_some_and(|own| Some(own) == driver(&entry)))
+        {
+            Some(above) => above.displaced = entry.displaced,
+            None => entry.restore(),
         }
         entry
+    }
+}
+
+impl Entry {
+    #[inline]
+    fn restore(&self) {
+        if let (Some(displaced), Some(native), false) = (self.displaced, &self.lease.native, life::forked()) {
+            // SAFETY: this driver returned the binding. If it is one of ours, an entry below keeps it alive.
+            unsafe { native.hal.restore(displaced) };
+        }
     }
 }
 
@@ -164,7 +168,10 @@ impl Drop for Scope {
         // The entry may hold the last handle, so it is dropped after the stack has been put down.
         let _entry = STACK.try_with(|stack| {
             let mut stack = stack.borrow_mut();
-            stack.entries.iter().rposition(|entry| entry.id == self.id).map(|index| stack.remove(index))
+            match stack.entries.pop_if(|top| top.id == self.id) {
+                Some(top) => Some(top).inspect(Entry::restore),
+                None => stack.entries.iter().rposition(|entry| entry.id == self.id).map(|index| stack.remove(index)),
+            }
         });
     }
 }

@@ -9,7 +9,7 @@ use crate::memory::{Mode, Use, View};
 use crate::{Buffer, Pod, Slice, SliceMut, Unordered, hal};
 
 /// Up to this many arguments, of 16 bytes on average, a launch does not touch the heap.
-pub(super) const INLINE_ARGUMENTS: usize = 32;
+const INLINE_ARGUMENTS: usize = 32;
 
 /// An argument list built at run time. Pass it, or a reference to it, where a tuple would go.
 ///

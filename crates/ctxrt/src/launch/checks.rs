@@ -6,8 +6,68 @@ use crate::hal::{self, Geometry, Parameter};
 use crate::module::Entry;
 use crate::{Context, DeviceProperties, Dim3, ErrorKind, Kernel, KernelAttributes, MemoryKind};
 
-#[inline]
+/// The launches of one kernel that need no closer look.
+pub struct Envelope {
+    max_grid: Dim3,
+    max_block: Dim3,
+    /// 0 for a kernel that demands a shape.
+    max_threads: u32,
+    max_shared_memory: u32,
+    max_argument_bytes: usize,
+    takes_pinned: bool,
+}
+
+impl Envelope {
+    pub fn new(device: &DeviceProperties, kernel: &KernelAttributes) -> Self {
+        let room = device.max_shared_memory.checked_sub(kernel.static_shared_memory);
+        let is_free = kernel.required_block.is_none() && kernel.required_cluster.is_none() && room.is_some();
+        Self {
+            max_grid: device.max_grid,
+            max_block: device.max_block,
+            max_threads: if is_free { device.max_threads_per_block.min(kernel.max_threads_per_block) } else { 0 },
+            max_shared_memory: room.unwrap_or(0),
+            max_argument_bytes: device.max_argument_bytes as usize,
+            takes_pinned: device.mapped_host_memory,
+        }
+    }
+
+    #[inline(always)]
+    fn holds(&self, context: &Context, geometry: &Geometry, expected: Option<&[Parameter]>, args: &Args<'_>) -> bool {
+        let within = |size: Dim3, limit: Dim3| {
+            size.x.wrapping_sub(1) < limit.x && size.y.wrapping_sub(1) < limit.y && size.z.wrapping_sub(1) < limit.z
+        };
+        within(geometry.grid, self.max_grid)
+            && within(geometry.block, self.max_block)
+            && geometry.block.count() <= self.max_threads.into()
+            && geometry.shared_memory <= self.max_shared_memory
+            && geometry.cluster.is_none()
+            && !geometry.cooperative
+            && !args.is_packed
+            && args.bytes.len() <= self.max_argument_bytes
+            && expected.is_some_and(|expected| have_equal_sizes(expected, &args.parameters))
+            && args.uses.iter().all(|used| {
+                used.region.serves(context) && (self.takes_pinned || used.region.kind != MemoryKind::Pinned)
+            })
+    }
+}
+
+#[inline(always)]
 pub fn check(
+    context: &Context,
+    kernel: &Kernel,
+    entry: &Entry,
+    geometry: &Geometry,
+    args: &Args<'_>,
+) -> hal::Result<()> {
+    if entry.envelope.holds(context, geometry, entry.info.parameters.as_deref(), args) {
+        debug_assert!(check_closely(context, kernel, entry, geometry, args).is_ok());
+        return Ok(());
+    }
+    check_closely(context, kernel, entry, geometry, args)
+}
+
+#[inline(never)]
+fn check_closely(
     context: &Context,
     kernel: &Kernel,
     entry: &Entry,
@@ -35,46 +95,36 @@ pub fn check(
     Ok(())
 }
 
-/// Out of line, so that a launch that passes prepares no message.
-#[cold]
-#[inline(never)]
-fn refuse(message: impl FnOnce() -> String) -> hal::Result<()> {
-    invalid(message())
-}
-
-#[inline(always)]
 fn check_axes(what: &str, size: Dim3, limit: Dim3) -> hal::Result<()> {
     if size.x == 0 || size.y == 0 || size.z == 0 {
-        refuse(move || format!("the {what} {size} is empty"))
+        invalid(format!("the {what} {size} is empty"))
     } else if size.x > limit.x || size.y > limit.y || size.z > limit.z {
-        refuse(move || format!("the {what} {size} is past the device's limit of {limit}"))
+        invalid(format!("the {what} {size} is past the device's limit of {limit}"))
     } else {
         Ok(())
     }
 }
 
-#[inline]
 fn check_shape(device: &DeviceProperties, kernel: &KernelAttributes, geometry: &Geometry) -> hal::Result<()> {
     let Geometry { grid, block, cluster, shared_memory, .. } = *geometry;
     check_axes("grid", grid, device.max_grid)?;
     check_axes("block", block, device.max_block)?;
     for (owner, limit) in [("device", device.max_threads_per_block), ("kernel", kernel.max_threads_per_block)] {
         if block.count() > u64::from(limit) {
-            return refuse(move || {
-                format!("the block {block} has {} threads, past the {owner}'s limit of {limit}", block.count())
-            });
+            return invalid(format!(
+                "the block {block} has {} threads, past the {owner}'s limit of {limit}",
+                block.count()
+            ));
         }
     }
     if let Some(required) = kernel.required_block.filter(|&required| required != block) {
-        return refuse(move || format!("the block is {block}, and the kernel was compiled for {required}"));
+        return invalid(format!("the block is {block}, and the kernel was compiled for {required}"));
     }
     let (fixed, limit) = (kernel.static_shared_memory, device.max_shared_memory);
     if u64::from(shared_memory) + u64::from(fixed) > u64::from(limit) {
-        return refuse(move || {
-            format!(
-                "{shared_memory} dynamic and {fixed} static bytes of shared memory are past the device's limit of {limit}"
-            )
-        });
+        return invalid(format!(
+            "{shared_memory} dynamic and {fixed} static bytes of shared memory are past the device's limit of {limit}"
+        ));
     }
     cluster.or(kernel.required_cluster).map_or(Ok(()), |cluster| check_cluster(device, kernel, grid, cluster))
 }
@@ -84,14 +134,14 @@ fn check_cluster(device: &DeviceProperties, kernel: &KernelAttributes, grid: Dim
     if limit == 0 {
         Err(hal::Error::unsupported("cluster launches"))
     } else if let Some(required) = kernel.required_cluster.filter(|&required| required != cluster) {
-        refuse(move || format!("the cluster is {cluster}, and the kernel was compiled for {required}"))
+        invalid(format!("the cluster is {cluster}, and the kernel was compiled for {required}"))
     } else if cluster.count() > u64::from(limit) {
-        refuse(move || format!("the cluster {cluster} is past the device's limit of {limit} blocks"))
+        invalid(format!("the cluster {cluster} is past the device's limit of {limit} blocks"))
     } else if !(grid.x.is_multiple_of(cluster.x)
         && grid.y.is_multiple_of(cluster.y)
         && grid.z.is_multiple_of(cluster.z))
     {
-        refuse(move || format!("the cluster {cluster} does not divide the grid {grid}"))
+        invalid(format!("the cluster {cluster} does not divide the grid {grid}"))
     } else {
         Ok(())
     }
@@ -104,14 +154,11 @@ fn check_cooperative(context: &Context, kernel: &Kernel, entry: &Entry, geometry
     let per_unit = kernel.occupancy_in(context, entry, geometry.block.count() as u32, geometry.shared_memory)?;
     let (blocks, limit) = (geometry.grid.count(), u64::from(per_unit) * u64::from(context.units()));
     if blocks > limit {
-        return refuse(move || {
-            format!("a cooperative grid of {blocks} blocks is past the limit of {limit} that run at once")
-        });
+        return invalid(format!("a cooperative grid of {blocks} blocks is past the limit of {limit} that run at once"));
     }
     Ok(())
 }
 
-#[inline]
 fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, args: &Args<'_>) -> hal::Result<()> {
     let (bytes, limit) = (args.bytes.len(), device.max_argument_bytes as usize);
     if args.is_packed && !args.parameters.is_empty() {
@@ -121,19 +168,20 @@ fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, ar
         Some(expected) if args.is_packed => {
             let wanted = expected.last().map_or(0, |last| last.offset as usize + last.size as usize);
             if bytes != wanted {
-                return refuse(move || {
-                    format!("it takes {}, {wanted} bytes when packed, and got {bytes}", describe(expected))
-                });
+                return invalid(format!(
+                    "it takes {}, {wanted} bytes when packed, and got {bytes}",
+                    describe(expected)
+                ));
             }
         }
         Some(expected) if !have_equal_sizes(expected, &args.parameters) => {
-            return refuse(move || format!("it takes {}, and got {}", describe(expected), describe(&args.parameters)));
+            return invalid(format!("it takes {}, and got {}", describe(expected), describe(&args.parameters)));
         }
         None if args.parameters.iter().any(|given| given.size == 0) => return invalid("an argument has no bytes"),
         _ => {}
     }
     if bytes > limit {
-        refuse(move || format!("{bytes} bytes of arguments are past the device's limit of {limit}"))
+        invalid(format!("{bytes} bytes of arguments are past the device's limit of {limit}"))
     } else {
         Ok(())
     }

@@ -3,9 +3,8 @@
 mod arguments;
 mod checks;
 
-use smallvec::SmallVec;
-
 pub use arguments::{Args, Argument, Arguments, ByValue, Declared};
+pub(crate) use checks::Envelope;
 
 use crate::hal::{self, Command};
 use crate::memory::Mode;
@@ -120,7 +119,7 @@ impl Stream {
                 if launch.is_empty {
                     return Ok(());
                 }
-                let mut declared = SmallVec::<[_; arguments::INLINE_ARGUMENTS]>::new();
+                let mut declared = Vec::new();
                 if context.tenant().capabilities.checks_declared_uses {
                     declared.extend(args.uses.iter().filter(|used| used.bytes > 0).map(|used| hal::DeclaredUse {
                         address: used.region.address + used.offset as u64,

@@ -58,26 +58,26 @@ pub struct Tracker {
 pub struct Claim<'a>(&'a Region, Mode);
 
 impl Users {
-    #[inline]
-    fn find(&self, queue: &Arc<Queue>) -> Result<usize, usize> {
-        match &*self.0 {
-            [only] if Arc::ptr_eq(&only.queue, queue) => Ok(0),
-            points => points.binary_search_by_key(&Arc::as_ptr(queue), |point| Arc::as_ptr(&point.queue)),
+    fn search(points: &[Point], queue: &Arc<Queue>) -> Result<usize, usize> {
+        points.binary_search_by_key(&Arc::as_ptr(queue), |point| Arc::as_ptr(&point.queue))
+    }
+
+    #[inline(always)]
+    fn get(&mut self, queue: &Arc<Queue>) -> Option<&mut Point> {
+        match &mut *self.0 {
+            [only] => Some(only).filter(|only| Arc::ptr_eq(&only.queue, queue)),
+            points => Self::search(points, queue).ok().map(|index| &mut points[index]),
         }
     }
 
     /// Returns whether the queue was there already.
-    #[inline(always)]
+    #[inline]
     fn note(&mut self, queue: &Arc<Queue>, number: u64) -> bool {
-        let found = self.find(queue);
-        match found {
-            Ok(index) => {
-                let noted = &mut self.0[index].number;
-                *noted = number.max(*noted);
-            }
-            Err(_) => self.add(queue, number),
+        let known = self.get(queue).map(|point| point.number = point.number.max(number)).is_some();
+        if !known {
+            self.add(queue, number);
         }
-        found.is_ok()
+        known
     }
 
     fn add(&mut self, queue: &Arc<Queue>, number: u64) {
@@ -87,7 +87,7 @@ impl Users {
                 .retain(|point| if point.number == STANDING { point.queue.raw().is_ok() } else { !point.has_ended() });
             self.0.reserve(self.0.len());
         }
-        let (Ok(index) | Err(index)) = self.find(queue);
+        let (Ok(index) | Err(index)) = Self::search(&self.0, queue);
         self.0.insert(index, Point { queue: queue.clone(), number });
     }
 }
@@ -126,27 +126,19 @@ impl Tracker {
         Ok(if self.claims.conflict_with(mode) { Admission::AfterTransfer } else { Admission::Now })
     }
 
-    /// Whether the use is admitted now and has no other queue's work to follow.
+    /// Where to note a use that repeats one of this queue's: it is admitted now, and has no other queue's work to follow.
     #[inline(always)]
-    pub fn is_routine(&self, queue: &Arc<Queue>, mode: Mode) -> bool {
-        let own = |point: &Point| Arc::ptr_eq(&point.queue, queue);
-        let unhindered = !(self.closed || self.guards.conflict_with(mode) || self.claims.conflict_with(mode));
-        unhindered
-            && match mode {
-                Mode::Unordered => true,
-                Mode::Read => self.writer.as_ref().is_none_or(own) || self.readers.find(queue).is_ok(),
-                Mode::Write => self.writer.as_ref().is_none_or(own) && self.readers.0.iter().all(own),
-            }
-    }
-
-    /// Notes a use that [is routine](Self::is_routine).
-    #[inline(always)]
-    pub fn note_routine(&mut self, queue: &Arc<Queue>, number: u64, mode: Mode) {
-        match mode {
-            Mode::Unordered => _ = self.keepers.note(queue, number),
-            Mode::Read => _ = self.readers.note(queue, number),
-            Mode::Write => self.writer.get_or_insert_with(|| Point { queue: queue.clone(), number }).number = number,
+    pub fn repeated_use(&mut self, queue: &Arc<Queue>, mode: Mode) -> Option<&mut u64> {
+        if self.closed || self.guards.conflict_with(mode) || self.claims.conflict_with(mode) {
+            return None;
         }
+        let own = |point: &Point| Arc::ptr_eq(&point.queue, queue);
+        let point = match mode {
+            Mode::Unordered => None,
+            Mode::Read => self.readers.get(queue),
+            Mode::Write => self.writer.as_mut().filter(|writer| own(writer) && self.readers.0.iter().all(own)),
+        };
+        point.map(|point| &mut point.number)
     }
 
     /// Keeps the region for all that `queue` issues until it is released, so that the queue need not note each use.

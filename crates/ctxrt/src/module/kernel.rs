@@ -7,6 +7,7 @@ use parking_lot::RwLock;
 
 use super::{Module, check_name};
 use crate::error::{fail, invalid};
+use crate::launch::Envelope;
 use crate::memory::Region;
 use crate::native::Native;
 use crate::{Context, ErrorKind, KernelAttributes, Result, hal};
@@ -30,6 +31,7 @@ pub(crate) struct Entry {
     native_id: u64,
     pub serial: u64,
     pub info: hal::KernelInfo,
+    pub envelope: Envelope,
 }
 
 impl Module {
@@ -55,7 +57,10 @@ impl Module {
                 };
                 fail(ErrorKind::NotFound, format!("the module has no kernel {name:?}; it has {present}"))
             }
-            (info, _) => Ok(Entry { native_id: native.id, serial, info: info? }),
+            (info, _) => info.map(|info| {
+                let envelope = Envelope::new(self.context().device().properties(), &info.attributes);
+                Entry { native_id: native.id, serial, info, envelope }
+            }),
         }
     }
 }

@@ -67,7 +67,7 @@ impl Queue {
         BatchScope(opened.then_some(self))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn batches(&self, state: &State, launch: &hal::Launch<'_>) -> bool {
         let owner = self.batch_owner.load(Ordering::Relaxed);
         owner != 0

@@ -1,5 +1,6 @@
 //! Issuing work: the one path that every launch, copy and fill takes.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -76,9 +77,8 @@ impl Queue {
             if state.raw.is_some()
                 && state.recording.is_none()
                 && state.held.is_empty()
-                && work.uses.len() <= INLINE_USES
                 && work.code.is_none_or(|(token, ..)| self.keeps_module(&mut state, token))
-                && self.register_routine(work.uses, number, &state.shared_regions, 0)
+                && self.register_repeat(work.uses, number, &state.shared_regions)
             {
                 let kernel = work.code.map(|(_, serial, name)| (serial, name));
                 return self.enqueue(&mut state, number, command, kernel).map(|()| number);
@@ -105,23 +105,42 @@ impl Queue {
         true
     }
 
-    /// Does what `register` does for work that needs no wait and no mark, or does nothing and returns false.
+    /// Does what `register` does for work that repeats this queue's uses and needs no mark, or does nothing and returns
+    /// false. `shared` are the last command's shared regions.
     ///
     /// It needs no locking order, because it gives up at a lock that is taken: by another thread, or by this one for a
-    /// buffer that is passed twice. `found` counts the uses so far that are among the last command's `shared` ones.
-    fn register_routine(self: &Arc<Self>, uses: &[Use<'_>], number: u64, shared: &[usize], found: usize) -> bool {
-        let Some((&Use { region, mode, .. }, rest)) = uses.split_first() else {
-            return (found == shared.len()).then(|| self.issued.store(number, Ordering::Release)).is_some();
-        };
-        let Some(mut tracker) = region.tracker.try_lock() else { return false };
-        let is_shared = (tracker.shared || region.tenant_id != self.tenant.id) && mode != Mode::Unordered;
-        let registered = tracker.is_routine(self, mode)
-            && (!is_shared || (tracker.shared && shared.contains(&Arc::as_ptr(region).addr())))
-            && self.register_routine(rest, number, shared, found + usize::from(is_shared));
-        if registered {
-            tracker.note_routine(self, number, mode);
+    /// buffer that is passed twice.
+    #[inline(always)]
+    fn register_repeat(self: &Arc<Self>, uses: &[Use<'_>], number: u64, shared: &[usize]) -> bool {
+        let mut entries = [const { MaybeUninit::<*mut u64>::uninit() }; INLINE_USES];
+        let (mut locked, mut shared_again) = (0, 0);
+        for (&Use { region, mode, .. }, entry) in uses.iter().zip(&mut entries) {
+            let Some(mut tracker) = region.tracker.try_lock() else { break };
+            if tracker.shared {
+                if !shared.contains(&Arc::as_ptr(region).addr()) {
+                    break;
+                }
+                shared_again += 1;
+            }
+            let Some(noted) = tracker.repeated_use(self, mode) else { break };
+            entry.write(noted);
+            std::mem::forget(tracker);
+            locked += 1;
         }
-        registered
+        let repeats = locked == uses.len() && shared_again == shared.len();
+        if repeats {
+            self.issued.store(number, Ordering::Release);
+        }
+        for (used, entry) in uses[..locked].iter().zip(&entries) {
+            // SAFETY: the loop above wrote this entry, which points into the tracker whose guard it forgot.
+            unsafe {
+                if repeats {
+                    *entry.assume_init() = number;
+                }
+                used.region.tracker.force_unlock();
+            }
+        }
+        repeats
     }
 
     fn submit_in_general(self: &Arc<Self>, work: &Work<'_>) -> hal::Result<u64> {

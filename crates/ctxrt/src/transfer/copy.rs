@@ -18,6 +18,21 @@ pub fn copy(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
     if to.region.tenant_id == from.region.tenant_id && to.address().abs_diff(from.address()) < bytes as u64 {
         return invalid("the source and the destination overlap");
     }
+    if to.region.serves(context) && from.region.serves(context) {
+        return if bytes == 0 { Ok(()) } else { queue(stream, to, from) };
+    }
+    copy_with_strangers(stream, to, from)
+}
+
+fn queue(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
+    let commands = [Command::Copy { to: to.place(), from: from.place(), bytes: to.bytes }];
+    stream.queue.submit(Work::new(&commands, &[to.used(Mode::Write), from.used(Mode::Read)])).map(drop)
+}
+
+/// Copies where a view is of a context that does not serve the stream's.
+#[inline(never)]
+fn copy_with_strangers(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
+    let (context, bytes) = (stream.context(), to.bytes);
     let strangers = [to, from].map(|view| (!view.region.serves(context)).then_some(view.region));
     if let Some(stranger) = strangers.iter().flatten().find(|_| stream.side_stream().is_some()) {
         // A replay could come after the buffer's context has closed.
@@ -36,11 +51,10 @@ pub fn copy(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
     {
         return bounce(stream, to, from);
     }
-    let commands = [Command::Copy { to: to.place(), from: from.place(), bytes }];
-    let queued = stream.queue.submit(Work::new(&commands, &[to.used(Mode::Write), from.used(Mode::Read)]));
+    let queued = queue(stream, to, from);
     // Even a failure may have come after the copy was queued.
     strangers.iter().flatten().for_each(|region| region.context.note_visitor(stream.queue.last()));
-    queued.map(drop)
+    queued
 }
 
 /// Copies through the host, each side on a stream that can reach it. Blocks until the source has been read.

@@ -54,32 +54,47 @@ struct Job {
 /// A copy that helpers may be working on. Dropping it completes it.
 pub struct Copying(Option<Arc<Job>>);
 
-impl Copying {
-    /// Starts one chunk of a transfer of `total` bytes.
+/// The helpers of one transfer.
+#[derive(Clone, Copy)]
+pub struct Crew {
+    size: usize,
+    /// Whether to call helpers that sleep.
+    recruits: bool,
+    stores: Stores,
+}
+
+impl Crew {
+    #[inline]
+    pub fn for_transfer(bytes: usize, stores: Stores) -> Self {
+        let size = (bytes / (2 * MIN_PIECE)).saturating_sub(1).min(*HELPER_LIMIT);
+        // Smaller transfers get helpers only while they follow one another closely.
+        let follows_closely = || BOARD.lock().last_post.is_some_and(|last| last.elapsed() < SPIN);
+        Self { size, recruits: size > 0 && (bytes >= WORTH_WAKING || follows_closely()), stores }
+    }
+
+    /// Starts to copy one chunk.
     ///
     /// # Safety
     /// The ranges do not overlap, are valid, and are not otherwise used until the result is dropped, which it must be.
-    pub unsafe fn start(to: *mut u8, from: *const u8, bytes: usize, total: usize, stores: Stores) -> Self {
-        let wanted = (total / (2 * MIN_PIECE)).saturating_sub(1).min(*HELPER_LIMIT);
-        if wanted == 0 {
+    pub unsafe fn start(self, to: *mut u8, from: *const u8, bytes: usize) -> Copying {
+        let Self { size, recruits, stores } = self;
+        if size == 0 {
             // SAFETY: as the caller promises.
             unsafe { copy(to, from, bytes, stores) };
-            return Self(None);
+            return Copying(None);
         }
-        let (to, from) = (to.expose_provenance(), from.expose_provenance());
-        let (job, now) =
-            (Arc::new(Job { to, from, bytes, stores, claimed: 0.into(), copied: 0.into() }), Instant::now());
-        let previous = {
+        let (to, from, now) = (to.expose_provenance(), from.expose_provenance(), Instant::now());
+        let job = Arc::new(Job { to, from, bytes, stores, claimed: 0.into(), copied: 0.into() });
+        {
             let mut board = BOARD.lock();
             board.jobs.push_back(job.clone());
+            board.last_post = Some(now);
             POSTED.store(board.jobs.len(), Ordering::Relaxed);
-            board.last_post.replace(now)
-        };
-        // Smaller transfers get helpers only while they follow one another closely.
-        if total >= WORTH_WAKING || (bytes == total && previous.is_some_and(|previous| now - previous < SPIN)) {
-            recruit(wanted);
         }
-        Self(Some(job))
+        if recruits {
+            recruit(size);
+        }
+        Copying(Some(job))
     }
 }
 
@@ -180,7 +195,9 @@ mod tests {
             for (start, bytes) in [(0, 1), (3, 63), (61, 200), (1, MIN_PIECE), (0, 2 * MIN_PIECE), (17, 299_000)] {
                 let mut target = vec![0; start + bytes + 64];
                 // SAFETY: both vectors hold the ranges, and the copy is dropped at once.
-                drop(unsafe { Copying::start(target[start..].as_mut_ptr(), source.as_ptr(), bytes, 1 << 30, stores) });
+                drop(unsafe {
+                    Crew::for_transfer(1 << 30, stores).start(target[start..].as_mut_ptr(), source.as_ptr(), bytes)
+                });
                 assert!(target == [&vec![0; start], &source[..bytes], &[0; 64]].concat(), "{bytes} from {start}");
             }
         }

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::crew::{Copying, Stores};
+use super::crew::{Copying, Crew, Stores};
 use super::staging::{LARGE_SLOT, SMALL_SLOT, Taken};
 use crate::Stream;
 use crate::error::timed_out;
@@ -101,6 +101,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn upload(&mut self, data: &[u8]) -> hal::Result<()> {
+        let crew = Crew::for_transfer(data.len(), Stores::Cached);
         // In each pair the copy comes first, so that it is complete before its slot is let go.
         let (mut filling, mut queued) = (VecDeque::<(Copying, Chunk<'_>)>::new(), VecDeque::new());
         loop {
@@ -109,8 +110,7 @@ impl<'a> Transfer<'a> {
             {
                 let from = data[chunk.offset..][..chunk.bytes].as_ptr();
                 // SAFETY: the slot is at least a chunk long and ours alone, and `filling` is dropped before `data`.
-                let copying =
-                    unsafe { Copying::start(chunk.taken.host, from, chunk.bytes, data.len(), Stores::Cached) };
+                let copying = unsafe { crew.start(chunk.taken.host, from, chunk.bytes) };
                 filling.push_back((copying, chunk));
             }
             let Some((copying, mut chunk)) = filling.pop_front() else { return Ok(()) };
@@ -129,9 +129,10 @@ impl<'a> Transfer<'a> {
     fn download(&mut self, data: &mut [MaybeUninit<u8>]) -> hal::Result<()> {
         let (to, total) = (data.as_mut_ptr().cast::<u8>(), data.len());
         let stores = if total >= STREAMING_FROM { Stores::Streaming } else { Stores::Cached };
+        let crew = Crew::for_transfer(total, stores);
         let drain = |chunk: &Chunk<'_>| {
             // SAFETY: callers pass a chunk that has arrived, and drop the result before the chunk and before returning.
-            unsafe { Copying::start(to.add(chunk.offset), chunk.taken.host, chunk.bytes, total, stores) }
+            unsafe { crew.start(to.add(chunk.offset), chunk.taken.host, chunk.bytes) }
         };
         if total <= self.chunk
             && let Some(mut chunk) = self.next_chunk(true)?
