@@ -105,7 +105,7 @@ impl Canvas {
 pub fn draw(report: &Report) -> std::result::Result<String, std::fmt::Error> {
     let mut canvas = Canvas::default();
     canvas.text((10.0, 18.0), "start", &format!("ctxrt's speed over each baseline's. {}.", report.machine()))?;
-    let legend = "Bar: ratio of the medians, red below its target. Grey line: worst to best round. Black tick: target.";
+    let legend = "Bar: median round, red below its target. Grey line: 10th to 90th percentile. Black tick: target.";
     canvas.text((10.0, 38.0), "start", legend)?;
     let below = canvas.bars(&report.rows.iter().filter(|row| row.series().is_none()).collect::<Vec<_>>())?;
     let height = canvas.sweep(report, below)?;

@@ -60,6 +60,12 @@ impl<'a> Race<'a> {
         self
     }
 
+    /// Takes three times the rounds, for a row whose samples are short and whose ratio is near its target.
+    pub fn fine(mut self) -> Self {
+        self.rounds *= if self.bench.smoke { 1 } else { 3 };
+        self
+    }
+
     pub fn unit(mut self, unit: Unit) -> Self {
         self.row.unit = unit;
         self
@@ -133,6 +139,10 @@ pub fn time_threads<W: Send>(
         let start = Instant::now();
         prepared.and_then(|()| work(worker)).map(|()| (start, Instant::now()))
     };
+    // Cores differ in speed from moment to moment, so a single worker stays on the one that the baseline has too.
+    if let [worker] = workers {
+        return run(worker).map(|(start, end)| (end - start).as_secs_f64() / count as f64);
+    }
     let spans = std::thread::scope(|scope| {
         let threads: Vec<_> = workers.iter_mut().map(|worker| scope.spawn(|| run(worker))).collect();
         threads

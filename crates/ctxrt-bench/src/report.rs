@@ -39,7 +39,7 @@ pub struct Contender {
     pub samples: Vec<f64>,
 }
 
-/// How many times cheaper ctxrt is: by the medians, and in its worst and best round.
+/// How many times cheaper ctxrt is: the median of the rounds' ratios, and their 10th and 90th percentile.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ratio {
     pub median: f64,
@@ -94,8 +94,7 @@ impl Row {
     fn ratio_to(&self, other: &Contender) -> Ratio {
         let ours = &self.contenders[0].samples;
         let rounds: Vec<_> = other.samples.iter().zip(ours).map(|(other, ours)| other / ours).collect();
-        let median = quantile(&other.samples, 0.5) / quantile(ours, 0.5);
-        Ratio { median, low: quantile(&rounds, 0.0), high: quantile(&rounds, 1.0) }
+        Ratio { median: quantile(&rounds, 0.5), low: quantile(&rounds, 0.1), high: quantile(&rounds, 0.9) }
     }
 
     fn cost(&self, contender: &Contender) -> String {
@@ -167,9 +166,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ratio_is_of_the_medians_and_its_spread_is_of_the_rounds() {
+    fn a_ratio_compares_samples_of_the_same_round() {
         let contender = |samples: [f64; 3]| Contender { name: String::new(), samples: samples.into() };
-        let contenders = vec![contender([1.0, 4.0, 2.0]), contender([8.0, 2.0, 6.0])];
+        let contenders = vec![contender([1.0, 4.0, 2.0]), contender([3.0, 2.0, 16.0])];
         let mut row =
             Row { name: "a".into(), work: "b".into(), unit: Unit::Seconds, bytes: None, target: Some(3.0), contenders };
         assert_eq!((row.ratio(), row.misses_target()), (Ratio { median: 3.0, low: 0.5, high: 8.0 }, false));

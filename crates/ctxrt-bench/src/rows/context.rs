@@ -45,7 +45,7 @@ fn create(bench: &mut Bench, rig: &Rig) -> Result<()> {
 }
 
 fn enter(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let (context, many, few) = (rig.tenant()?, bench.scaled(100_000), bench.scaled(5000));
+    let (context, many, few) = (rig.tenant()?, bench.scaled(200_000), bench.scaled(10_000));
     let ours = |_: &mut ()| (0..many).try_for_each(|_| Ok(drop(black_box(context.enter()?))));
     let push_and_pop = |_: &mut ()| {
         // SAFETY: the context is live, and the thread's stack ends as it began.

@@ -12,7 +12,12 @@ use crate::rig::Rig;
 
 /// Every power of four, and both sides of each size at which ctxrt or the driver changes its method.
 const SIZE_EXPONENTS: [u32; 18] = [2, 4, 6, 8, 10, 12, 14, 16, 17, 18, 19, 20, 21, 22, 24, 26, 28, 30];
+const SERIES: [&str; 4] = ["pageable-up", "pageable-down", "pinned-up", "pinned-down"];
 const SMOKE_BYTES: usize = 1 << 20;
+
+fn row_name(series: &str, bytes: usize) -> String {
+    format!("copy/{series}/{}", size_text(bytes).replace(' ', ""))
+}
 
 /// Bytes that do not repeat at any chunk size.
 fn pattern(bytes: usize) -> Vec<u8> {
@@ -21,9 +26,9 @@ fn pattern(bytes: usize) -> Vec<u8> {
     data
 }
 
-/// Copies in each sample: a few milliseconds of them.
+/// Copies in each sample: about a millisecond of them.
 fn repeats(bench: &Bench, bytes: usize) -> usize {
-    bench.scaled(((32 << 20) / bytes).clamp(1, 200))
+    bench.scaled(((16 << 20) / bytes).clamp(1, 60))
 }
 
 /// A pageable source and destination, which all contenders use, and ctxrt's buffer between them.
@@ -99,7 +104,10 @@ pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
 }
 
 pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let largest = if bench.smoke { SMOKE_BYTES } else { 1 << 30 };
+    let is_wanted = |&bytes: &usize| SERIES.iter().any(|series| bench.wants(&row_name(series, bytes)));
+    let sizes = SIZE_EXPONENTS.into_iter().map(|exponent| 1 << exponent).filter(is_wanted);
+    let sizes: Vec<_> = sizes.filter(|&bytes| !bench.smoke || bytes <= SMOKE_BYTES).collect();
+    let Some(&largest) = sizes.last() else { return Ok(()) };
     let ends = Ends::new(&rig.tenant()?, largest)?;
     let mut pinned = ends.stream.context().pinned::<u8>(largest)?;
     ends.stream.copy(&mut pinned, &ends.buffer)?;
@@ -114,7 +122,7 @@ pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
     };
     let finish = |queued: sys::CUresult| queued.result().map_err(Into::into).and_then(|()| stream.synchronize());
 
-    for bytes in SIZE_EXPONENTS.map(|exponent| 1 << exponent).into_iter().filter(|&bytes| bytes <= largest) {
+    for bytes in sizes {
         // SAFETY: each end has `bytes`, and the copy ends before the host's is used again.
         let bare_up = |from| finish(unsafe { sys::cuMemcpyHtoDAsync_v2(memory.0, from, bytes, stream.0) });
         // SAFETY: as above.
@@ -123,23 +131,24 @@ pub fn sweep(bench: &mut Bench, rig: &Rig) -> Result<()> {
             ends.stream.copy(to.as_write().slice_mut(..bytes)?, from.slice(..bytes)?)?;
             Ok(ends.stream.synchronize()?)
         };
-        let (count, before) = (repeats(bench, bytes), bench.rows.len());
+        let count = repeats(bench, bytes);
         let mut row = |series: &str, ours: &dyn Fn() -> Result<()>, bare: &dyn Fn() -> Result<()>| {
-            let size = size_text(bytes);
-            let race = bench.row(format!("copy/{series}/{}", size.replace(' ', "")), format!("Copy {size}"));
-            let race = if bytes >= 256 << 20 { race.slow() } else { race };
+            let race = bench.row(row_name(series, bytes), format!("Copy {}", size_text(bytes)));
+            let race = if bytes >= 256 << 20 {
+                race.slow()
+            } else if bytes <= 1 << 20 {
+                race.fine()
+            } else {
+                race
+            };
             let race = race.target(0.95).moving(bytes).ours(|| time_each(count, ours));
             race.against("bare driver", || time_each(count, bare)).run()
         };
-        row("pageable-up", &|| ends.upload(bytes), &|| bare_up(ends.source.as_ptr().cast()))?;
-        row("pageable-down", &|| ends.download(bytes), &|| {
-            bare_down(ends.destination.borrow_mut().as_mut_ptr().cast())
-        })?;
-        row("pinned-up", &|| our_copy(&ends.buffer, &pinned), &|| bare_up(host.0))?;
-        row("pinned-down", &|| our_copy(&pinned, &ends.buffer), &|| bare_down(host.0))?;
-        if bench.rows.len() > before {
-            ends.verify(bytes)?;
-        }
+        row(SERIES[0], &|| ends.upload(bytes), &|| bare_up(ends.source.as_ptr().cast()))?;
+        row(SERIES[1], &|| ends.download(bytes), &|| bare_down(ends.destination.borrow_mut().as_mut_ptr().cast()))?;
+        row(SERIES[2], &|| our_copy(&ends.buffer, &pinned), &|| bare_up(host.0))?;
+        row(SERIES[3], &|| our_copy(&pinned, &ends.buffer), &|| bare_down(host.0))?;
+        ends.verify(bytes)?;
     }
     ensure!(pinned.read()?[..] == ends.source, "the pinned buffer came back changed");
     Ok(ends.stream.context().close()?)

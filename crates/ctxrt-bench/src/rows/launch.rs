@@ -12,8 +12,12 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
         let name = format!("launch/{kind}/{threads:02}");
         let who = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
         let work = format!("Launch, {who}{}", if kind == "shared" { ", one input shared by all" } else { "" });
-        let shape =
-            Shape { threads, shared: kind == "shared", bursts: 1, launches: bench.scaled(4200 / threads.min(8)) };
+        let shape = Shape {
+            threads,
+            shared: kind == "shared",
+            bursts: 1,
+            launches: bench.scaled(if threads == 1 { 1000 } else { 500 }),
+        };
         row(bench, rig, &name, &work, shape, Some(0.95))?;
     }
     for (threads, work) in [(1, "Launch and synchronize, 1 thread"), (8, "Launch and synchronize, 8 threads")] {
@@ -45,8 +49,8 @@ fn row(bench: &mut Bench, rig: &Rig, name: &str, work: &str, shape: Shape, targe
         several(threads, || OurLane::new(rig, rig.tenant()?.default_stream(), shared.then_some(&our_input)))?;
     let mut bare = several(threads, || BareLane::new(&rig.bare, shared.then_some(&bare_input)).map(Checked::new))?;
     let mut cudarc = several(threads, || CudarcLane::new(rig, shared.then_some(&cudarc_input)))?;
-    bench
-        .row(name, work)
+    let race = bench.row(name, work);
+    if threads == 1 { race.fine() } else { race }
         .target(target)
         .ours(|| sample(&mut ours, shape, || Ok(())))
         .against("bare driver", || sample(&mut bare, shape, || rig.bind()))
