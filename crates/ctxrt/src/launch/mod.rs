@@ -80,8 +80,9 @@ impl Stream {
     /// sequence of small kernels that repeats.
     ///
     /// Write ordinary launches: their scalars, buffers and shapes may change each time. The stream keeps a graph for
-    /// each sequence of kernels that it has seen twice, up to 128, and patches what changed. Results and errors are
-    /// those of plain launches. A launch may be held back until `f` returns, or until anything waits for it.
+    /// each sequence of kernels that it has seen twice (17 times, for one or two kernels), up to 128, and patches what
+    /// changed. Results and errors are those of plain launches. A launch may be held back until `f` returns, or until
+    /// anything waits for it.
     ///
     /// ```
     /// # use ctxrt::{Device, Launch};

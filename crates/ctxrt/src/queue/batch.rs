@@ -11,8 +11,10 @@ use crate::hal::{self, Command, OwnedLaunch};
 use crate::native::NativeGraph;
 use crate::{error, life};
 
-/// Fewer launches than this are cheaper one by one.
-const MIN_LAUNCHES: usize = 3;
+/// Even a graph of one kernel starts sooner than a plain launch, but a shape shorter than this gains so little that it
+/// takes many runs to pay for building one.
+const SHORT_SHAPE: usize = 3;
+const PLAIN_RUNS_OF_A_SHORT_SHAPE: u32 = 16;
 /// A batch is released in parts, so that the device works on one while the host patches the next. The first is short,
 /// for the device to start early, and the later ones long, since each part costs a graph launch.
 const PART_LENGTHS: [usize; 3] = [16, 32, 64];
@@ -35,7 +37,8 @@ pub struct Batch {
 
 struct Known {
     shape: Vec<Key>,
-    /// Built when the shape comes a second time: building costs more than launching once.
+    /// How many more times it runs without a graph. The first time always does: building costs more than that.
+    plain_runs_left: u32,
     sequence: Option<Sequence>,
 }
 
@@ -115,7 +118,7 @@ impl Queue {
     }
 
     fn release_batch(self: &Arc<Self>, state: &mut State, batch: &mut Batch) -> hal::Result<()> {
-        if let Some(&last) = batch.numbers.last().filter(|_| batch.shape.len() >= MIN_LAUNCHES)
+        if let Some(&last) = batch.numbers.last()
             && let Some(graph) = self.graph_for(state, batch)
         {
             return self.release_late(state, last, &Command::Graph(graph), None);
@@ -133,11 +136,17 @@ impl Queue {
             if batch.known.len() == MAX_SHAPES {
                 self.discard(batch.known.remove(0).sequence);
             }
-            batch.known.push(Known { shape: batch.shape.clone(), sequence: None });
+            let plain_runs_left = if batch.shape.len() < SHORT_SHAPE { PLAIN_RUNS_OF_A_SHORT_SHAPE - 1 } else { 0 };
+            batch.known.push(Known { shape: batch.shape.clone(), plain_runs_left, sequence: None });
             return None;
         };
         batch.known[index..].rotate_left(1);
-        let (slot, launches) = (&mut batch.known.last_mut()?.sequence, &batch.launches[..batch.shape.len()]);
+        let Known { plain_runs_left, sequence: slot, .. } = batch.known.last_mut()?;
+        if *plain_runs_left > 0 {
+            *plain_runs_left -= 1;
+            return None;
+        }
+        let launches = &batch.launches[..batch.shape.len()];
         match slot {
             Some(sequence) => {
                 if sequence.patch(launches).is_err() {
@@ -167,6 +176,9 @@ impl Sequence {
     }
 
     fn patch(&mut self, launches: &[OwnedLaunch]) -> hal::Result<()> {
+        if self.launches == launches {
+            return Ok(());
+        }
         let hal = &self.graph.native.hal;
         // Bound once here, or the back end would bind it for each launch.
         let displaced = hal.make_current()?;
