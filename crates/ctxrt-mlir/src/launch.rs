@@ -89,8 +89,9 @@ unsafe fn launch(function: Handle, shape: Launch, stream: Handle, parameters: Pa
     }
     lane.note_compute();
     let _pinned = registered::keep_pinned();
+    // A batch of one holds nothing back. It makes a kernel that repeats go through a graph, which starts sooner.
     // SAFETY: the caller's promise. `mgpuMemFree` waits for this launch.
-    Ok(unsafe { lane.stream.launch(&entry.kernel, shape, &args) }?)
+    Ok(lane.stream.batch(|| unsafe { lane.stream.launch(&entry.kernel, shape, &args) })?)
 }
 
 #[unsafe(no_mangle)]

@@ -40,13 +40,13 @@ fn a_repeated_launch_costs_the_driver_a_launch_and_a_wait() {
             mgpuStreamDestroy(stream);
             mgpuModuleUnload(module);
         };
-        launch_as_llvm_19_does();
+        (0..20).for_each(|_| launch_as_llvm_19_does());
         driver.take_thread_calls();
         (0..10).for_each(|_| launch_as_llvm_19_does());
         let mut calls = driver.take_thread_calls();
         calls.retain(|(name, _)| name != "cuThreadExchangeStreamCaptureMode");
         calls.sort();
-        assert_eq!(calls, [("cuLaunchKernel".into(), 10), ("cuStreamSynchronize".into(), 10)]);
+        assert_eq!(calls, [("cuGraphLaunch".into(), 10), ("cuStreamSynchronize".into(), 10)]);
         assert_eq!(driver.calls("cuDevicePrimaryCtxRetain"), 1);
     });
 }

@@ -123,6 +123,40 @@ fn a_waiting_kernel_holds_back_no_other_stream() {
 }
 
 #[test]
+fn kernels_that_repeat_keep_their_own_arguments_and_do_not_block_the_host() {
+    const ROUNDS: usize = 100;
+    for stream_count in [1, 2] {
+        succeeds(|| {
+            let ([put, relay], flag) = (kernels(), cell(false));
+            let (waiters, seen) = ([(); 2].map(|()| mgpuStreamCreate()), mgpuMemAlloc(4 * ROUNDS as u64, 0, false));
+            mgpuMemset32(seen, 0, ROUNDS, 0);
+            mgpuStreamSynchronize(0);
+            for round in 0..ROUNDS {
+                launch(relay, waiters[round % stream_count], [seen + 4 * round, flag, TOO_LONG]);
+            }
+            launch(put, 0, [flag, 7, 0]);
+            waiters.into_iter().for_each(mgpuStreamSynchronize);
+            assert_eq!(download(seen, ROUNDS, 0), [7; ROUNDS]);
+        });
+    }
+}
+
+#[test]
+fn a_kernel_that_repeats_on_two_streams_can_wait_for_itself() {
+    succeeds(|| {
+        let ([_, relay], [seven, flag, seen]) = (kernels(), [false; 3].map(cell));
+        let (waiter, raiser) = (mgpuStreamCreate(), mgpuStreamCreate());
+        for _ in 0..40 {
+            [(seven, 7), (flag, 0), (seen, 0)].into_iter().for_each(|(cell, value)| mgpuMemset32(cell, value, 1, 0));
+            mgpuStreamSynchronize(0);
+            launch(relay, waiter, [seen, flag, TOO_LONG]);
+            launch(relay, raiser, [flag, seven, 0]);
+            assert_eq!(download(seen, 1, waiter), [7]);
+        }
+    });
+}
+
+#[test]
 fn threads_share_modules_and_hand_over_streams() {
     succeeds(|| {
         let module = load(KERNELS);
