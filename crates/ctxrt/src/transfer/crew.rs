@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
+use super::caching::Caching;
 use crate::background::{COPIERS, SPIN};
 use crate::spin::{SpinLock, spin_until};
 
@@ -33,20 +34,12 @@ struct Board {
     last_post: Option<Instant>,
 }
 
-/// How the bytes are written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stores {
-    Cached,
-    /// Past the cache, which spares reading what is about to be overwritten.
-    Streaming,
-}
-
 /// The addresses have exposed provenance.
 struct Job {
     to: usize,
     from: usize,
     bytes: usize,
-    stores: Stores,
+    caching: Caching,
     claimed: AtomicUsize,
     copied: AtomicUsize,
 }
@@ -60,16 +53,16 @@ pub struct Crew {
     size: usize,
     /// Whether to call helpers that sleep.
     recruits: bool,
-    stores: Stores,
+    caching: Caching,
 }
 
 impl Crew {
     #[inline]
-    pub fn for_transfer(bytes: usize, stores: Stores) -> Self {
+    pub fn for_transfer(bytes: usize, caching: Caching) -> Self {
         let size = (bytes / (2 * MIN_PIECE)).saturating_sub(1).min(*HELPER_LIMIT);
         // Smaller transfers get helpers only while they follow one another closely.
         let follows_closely = || BOARD.lock().last_post.is_some_and(|last| last.elapsed() < SPIN);
-        Self { size, recruits: size > 0 && (bytes >= WORTH_WAKING || follows_closely()), stores }
+        Self { size, recruits: size > 0 && (bytes >= WORTH_WAKING || follows_closely()), caching }
     }
 
     /// Starts to copy one chunk.
@@ -77,14 +70,14 @@ impl Crew {
     /// # Safety
     /// The ranges do not overlap, are valid, and are not otherwise used until the result is dropped, which it must be.
     pub unsafe fn start(self, to: *mut u8, from: *const u8, bytes: usize) -> Copying {
-        let Self { size, recruits, stores } = self;
+        let Self { size, recruits, caching } = self;
         if size == 0 {
             // SAFETY: as the caller promises.
-            unsafe { copy(to, from, bytes, stores) };
+            unsafe { caching.copy(to, from, bytes) };
             return Copying(None);
         }
         let (to, from, now) = (to.expose_provenance(), from.expose_provenance(), Instant::now());
-        let job = Arc::new(Job { to, from, bytes, stores, claimed: 0.into(), copied: 0.into() });
+        let job = Arc::new(Job { to, from, bytes, caching, claimed: 0.into(), copied: 0.into() });
         {
             let mut board = BOARD.lock();
             board.jobs.push_back(job.clone());
@@ -121,7 +114,7 @@ impl Job {
             }
             let to = std::ptr::with_exposed_provenance_mut(self.to + offset);
             // SAFETY: each piece is claimed once, and `Copying` keeps the ranges until every piece is counted.
-            unsafe { copy(to, std::ptr::with_exposed_provenance(self.from + offset), left.min(piece), self.stores) };
+            unsafe { self.caching.copy(to, std::ptr::with_exposed_provenance(self.from + offset), left.min(piece)) };
             self.copied.fetch_add(left.min(piece), Ordering::Release);
         }
     }
@@ -155,35 +148,6 @@ fn help() {
     }
 }
 
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
-    #[cfg(target_arch = "x86_64")]
-    if stores == Stores::Streaming {
-        use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
-        const LINE: usize = 64;
-        const PAGE: usize = 4096;
-        let head = (to.addr().wrapping_neg() % LINE).min(bytes);
-        let tail = head + (bytes - head) / LINE * LINE;
-        // SAFETY: the three parts make up the ranges, the streaming stores are aligned, and the fence orders them before
-        // whatever tells another thread that the copy is done. A prefetch cannot fault.
-        return unsafe {
-            to.copy_from_nonoverlapping(from, head);
-            for line in (head..tail).step_by(LINE) {
-                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + PAGE).cast());
-                for offset in (line..line + LINE).step_by(size_of::<__m128i>()) {
-                    _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast()));
-                }
-            }
-            _mm_sfence();
-            to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
-        };
-    }
-    let _ = stores;
-    // SAFETY: as the caller promises.
-    unsafe { to.copy_from_nonoverlapping(from, bytes) };
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -191,12 +155,12 @@ mod tests {
     #[test]
     fn every_length_and_alignment_is_copied_and_nothing_beside_it() {
         let source: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for stores in [Stores::Cached, Stores::Streaming] {
+        for caching in [false, true].map(|both| Caching { stream_target: both, demote_source: both }) {
             for (start, bytes) in [(0, 1), (3, 63), (61, 200), (1, MIN_PIECE), (0, 2 * MIN_PIECE), (17, 299_000)] {
                 let mut target = vec![0; start + bytes + 64];
                 // SAFETY: both vectors hold the ranges, and the copy is dropped at once.
                 drop(unsafe {
-                    Crew::for_transfer(1 << 30, stores).start(target[start..].as_mut_ptr(), source.as_ptr(), bytes)
+                    Crew::for_transfer(1 << 30, caching).start(target[start..].as_mut_ptr(), source.as_ptr(), bytes)
                 });
                 assert!(target == [&vec![0; start], &source[..bytes], &[0; 64]].concat(), "{bytes} from {start}");
             }

@@ -1,5 +1,6 @@
 //! Moving bytes: between buffers, and between a buffer and the caller's own memory.
 
+mod caching;
 mod copy;
 mod crew;
 mod fill;

@@ -8,7 +8,8 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::crew::{Copying, Crew, Stores};
+use super::caching::Caching;
+use super::crew::{Copying, Crew};
 use super::staging::{LARGE_SLOT, SMALL_SLOT, Taken};
 use crate::Stream;
 use crate::error::timed_out;
@@ -19,8 +20,6 @@ use crate::queue::{Point, Work};
 
 /// Up to this size a copy uses small chunks, so that the host's and the device's shares of it overlap.
 const SMALL_CHUNKS_UP_TO: usize = 4 << 20;
-/// A download of this size would only push other data out of the cache.
-const STREAMING_FROM: usize = 16 << 20;
 /// Chunks that the host has under way, and as many for the device.
 const DEPTH: usize = 3;
 
@@ -101,7 +100,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn upload(&mut self, data: &[u8]) -> hal::Result<()> {
-        let crew = Crew::for_transfer(data.len(), Stores::Cached);
+        let crew = Crew::for_transfer(data.len(), Caching::for_upload(data.len()));
         // In each pair the copy comes first, so that it is complete before its slot is let go.
         let (mut filling, mut queued) = (VecDeque::<(Copying, Chunk<'_>)>::new(), VecDeque::new());
         loop {
@@ -128,8 +127,7 @@ impl<'a> Transfer<'a> {
 
     fn download(&mut self, data: &mut [MaybeUninit<u8>]) -> hal::Result<()> {
         let (to, total) = (data.as_mut_ptr().cast::<u8>(), data.len());
-        let stores = if total >= STREAMING_FROM { Stores::Streaming } else { Stores::Cached };
-        let crew = Crew::for_transfer(total, stores);
+        let crew = Crew::for_transfer(total, Caching::for_download(total));
         let drain = |chunk: &Chunk<'_>| {
             // SAFETY: callers pass a chunk that has arrived, and drop the result before the chunk and before returning.
             unsafe { crew.start(to.add(chunk.offset), chunk.taken.host, chunk.bytes) }
