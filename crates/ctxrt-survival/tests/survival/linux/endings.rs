@@ -50,6 +50,17 @@ pub fn workers_end_with_a_parent_that_exits() {
     assert!(output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(), "{output:?}");
 }
 
+pub fn closing_ends_a_worker_whose_handles_live_on() {
+    let (tenant, worker) = Tenant::isolated();
+    let (context, stream) = (&tenant.context, &tenant.stream);
+    let (graph, _) = context.record(|recorder| recorder.zeros::<u8>(4)).unwrap();
+    let _kept = (stream.zeros::<u8>(4).unwrap(), context.pinned::<u8>(4).unwrap(), graph);
+    let _event = stream.record_timed_event().unwrap();
+    context.close().unwrap();
+    eventually(None, || worker.state());
+    assert_fails(tenant.compute(1), ErrorKind::ContextClosed, "closed");
+}
+
 pub fn a_worker_outlives_the_thread_that_started_it() {
     let (tenant, _) = std::thread::spawn(Tenant::isolated).join().unwrap();
     std::thread::sleep(Duration::from_millis(50));

@@ -51,6 +51,9 @@ pub fn errors_cross_and_break_nothing() {
     assert_fails(stream.zeros::<u8>(2 << 20), ErrorKind::OutOfMemory, "limit");
     assert_fails(context.raw(), ErrorKind::Unsupported, "native handles");
     assert_fails(stream.raw(), ErrorKind::Unsupported, "native handles");
+    assert_fails(stream.with_raw((), |_| ()), ErrorKind::Unsupported, "native handles");
+    let mut local = Device::best().unwrap().default_context().unwrap().default_stream().zeros(1).unwrap();
+    assert_fails(tenant.add(&mut local, 1), ErrorKind::WrongContext, "default");
     tenant.compute(1).unwrap();
     context.close().unwrap();
 }

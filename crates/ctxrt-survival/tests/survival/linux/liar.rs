@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, exit};
+use std::process::{Command, Stdio, exit};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -28,15 +28,21 @@ pub const BLUNT_LIES: [(&[u8], &str); 4] = [
 ];
 /// This seed greets as another release.
 pub const OTHER_RELEASE: u64 = u64::MAX;
+/// This seed tells the truth, except that every allocation is at address 0.
+pub const NULL_ADDRESSES: u64 = u64::MAX - 1;
+/// Bytes of a report's tag, ticket and length, after which a lie can be believed.
+const ENVELOPE: usize = 17;
 
 pub fn main(seed: u64) -> ! {
     let parent = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
     let (worker, theirs) = UnixStream::pair().unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
+    // It crashes when a spoilt id comes back to it.
+    command.stderr(Stdio::null());
     let mut child = command.args(std::env::args_os().skip(1)).stdin(OwnedFd::from(theirs)).spawn().unwrap();
     drop(command);
     let mut random = Rng::with_seed(seed);
-    let scribbles = (seed >= BLUNT_LIES.len() as u64 && random.bool()).then(|| random.fork());
+    let scribbles = ((BLUNT_LIES.len() as u64..NULL_ADDRESSES).contains(&seed) && random.bool()).then(|| random.fork());
     let spoils_answers = scribbles.is_none();
     std::thread::scope(|scope| {
         scope.spawn(|| pass_requests(&parent, &worker, scribbles));
@@ -65,11 +71,13 @@ fn pass_reports(
             parent.write_all(lie)?;
             continue;
         }
-        if let Some(random) = &mut random
+        if seed == NULL_ADDRESSES {
+            // A success, and one 8-byte value.
+            body.get_mut(ENVELOPE + 1..).filter(|value| value.len() == 8).unwrap_or_default().fill(0);
+        } else if let Some(random) = &mut random
             && random.u32(..6) == 0
         {
-            // Past the tag, the ticket and the length, where a lie can be believed.
-            let start = random.usize(17.min(body.len() - 1)..body.len());
+            let start = random.usize(ENVELOPE.min(body.len() - 1)..body.len());
             let (end, byte) = (body.len().min(start + (1 << random.u32(..4))), hostile_byte(random));
             body[start..end].fill(byte);
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ctxrt::{Context, Device, ErrorKind, Result};
 
-use super::liar::{BLUNT_LIES, NAME, OTHER_RELEASE};
+use super::liar::{BLUNT_LIES, NAME, NULL_ADDRESSES, OTHER_RELEASE};
 use super::processes::Alias;
 use super::seed;
 use super::tenant::{Tenant, assert_fails, isolated};
@@ -21,6 +21,8 @@ pub fn a_broken_protocol_is_an_error() {
         assert_fails(build(seed), ErrorKind::DeviceFault, report);
     }
     assert_fails(build(OTHER_RELEASE), ErrorKind::Unsupported, "greeting differs");
+    let stream = build(NULL_ADDRESSES).unwrap().default_stream();
+    assert_fails(stream.zeros::<u8>(1), ErrorKind::DeviceFault, "an impossible address");
 }
 
 /// Any outcome is fine but a crash, a panic, a hang or a leak.
@@ -38,7 +40,7 @@ pub fn seeded_lies_harm_only_their_context() {
         *outcomes.entry(caught.unwrap_or("other").into()).or_default() += 1;
         neighbour.compute(seed).unwrap();
     }
-    for lie in ["a malformed answer", "an impossible address", "the end of work"] {
+    for lie in ["a malformed answer", "the end of work"] {
         assert!(outcomes.keys().any(|caught| caught.starts_with(lie)), "no worker sent {lie}: {outcomes:?}");
     }
 }

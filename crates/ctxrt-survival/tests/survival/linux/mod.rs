@@ -41,6 +41,7 @@ const SCENARIOS: &[Role] = roles![
     hangs::a_deadline_ends_calls_to_a_stopped_worker,
     endings::workers_end_with_a_killed_parent,
     endings::workers_end_with_a_parent_that_exits,
+    endings::closing_ends_a_worker_whose_handles_live_on,
     endings::a_worker_outlives_the_thread_that_started_it,
     endings::a_forked_child_leaves_the_worker_alone,
     endings::a_program_may_ignore_its_children,
