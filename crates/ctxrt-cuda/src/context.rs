@@ -98,17 +98,17 @@ impl Context {
             match *command {
                 Command::Nothing => return Ok(()),
                 Command::Launch(ref launch) => launch::described(launch, 0, |kernel| {
-                    stream.call(|raw| launch::queue(kernel, &launch.geometry, raw))
+                    stream.enqueue(|raw| launch::queue(kernel, &launch.geometry, raw))
                 }),
                 Command::Copy { to, from, bytes } => return self.memory.copy(stream, to, from, bytes),
                 Command::Write { to, data } => return self.memory.write(stream, to, data),
-                Command::Fill { to, pattern, width, count } => stream.call(|raw| match width {
+                Command::Fill { to, pattern, width, count } => stream.enqueue(|raw| match width {
                     1 => sys::cuMemsetD8Async(to.address, pattern as u8, count, raw),
                     2 => sys::cuMemsetD16Async(to.address, pattern as u16, count, raw),
                     _ => sys::cuMemsetD32Async(to.address, pattern, count, raw),
                 }),
-                Command::Timestamp(timer) => stream.call(|raw| sys::cuEventRecord(timer.0 as Handle, raw)),
-                Command::Graph(graph) => stream.call(|raw| object::<Graph>(graph.0).launch(raw)),
+                Command::Timestamp(timer) => stream.enqueue(|raw| sys::cuEventRecord(timer.0 as Handle, raw)),
+                Command::Graph(graph) => stream.enqueue(|raw| object::<Graph>(graph.0).launch(raw)),
             }
         };
         status?.check()
@@ -249,6 +249,9 @@ unsafe impl hal::Context for Context {
         // SAFETY: the id is live, and so is everything that the command names.
         unsafe {
             let stream = object::<Stream>(stream.0);
+            if stream.timeline.is_known_idle() {
+                stream.throttle.reset();
+            }
             let outcome = self.queue(stream, command);
             if number != 0 {
                 stream.timeline.submitted(number);

@@ -22,7 +22,7 @@ impl Memory {
         unsafe {
             if let Some((to_context, from_context)) = peers {
                 return stream
-                    .call(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))?
+                    .enqueue(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))?
                     .check();
             }
             if kinds == (MemoryKind::Pinned, MemoryKind::Pinned)
@@ -46,7 +46,7 @@ impl Memory {
         let first = relay.unwrap_or(to.address);
         // SAFETY: as the caller promises. The driver has read pageable memory when it returns.
         unsafe {
-            stream.call(|raw| sys::cuMemcpyHtoDAsync(first, data.as_ptr(), data.len(), raw))?.check()?;
+            stream.enqueue(|raw| sys::cuMemcpyHtoDAsync(first, data.as_ptr(), data.len(), raw))?.check()?;
             relay.map_or(Ok(()), |relay| queue(stream, to.address, relay, data.len()))
         }
     }
@@ -70,5 +70,5 @@ impl Memory {
 #[inline]
 unsafe fn queue(stream: &Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
     // SAFETY: the caller's ranges lie in live allocations.
-    stream.call(|raw| unsafe { sys::cuMemcpyAsync(to, from, bytes, raw) })?.check()
+    stream.enqueue(|raw| unsafe { sys::cuMemcpyAsync(to, from, bytes, raw) })?.check()
 }

@@ -22,6 +22,7 @@ mod partition;
 mod status;
 mod stream;
 mod sys;
+mod throttle;
 
 pub use device::devices;
 pub use library::library_search;

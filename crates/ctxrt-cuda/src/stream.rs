@@ -10,6 +10,7 @@ use crate::graph::Graph;
 use crate::partition::Partition;
 use crate::status::{Status, output};
 use crate::sys::{self, Handle};
+use crate::throttle::Throttle;
 
 /// Aligned so that threads with a stream each share no cache line.
 #[repr(align(128))]
@@ -17,6 +18,7 @@ pub struct Stream {
     native: Native,
     pub raw: Handle,
     pub timeline: EventTimeline,
+    pub throttle: Throttle,
     pub partition: Option<Arc<Partition>>,
     /// Device memory through which copies between two host ranges go. Made at first need.
     pub relay: OnceLock<Allocation>,
@@ -67,6 +69,7 @@ impl Stream {
             native,
             raw,
             timeline: EventTimeline::default(),
+            throttle: Throttle::default(),
             partition,
             relay: OnceLock::new(),
             idle_event: Mutex::default(),
@@ -84,6 +87,15 @@ impl Stream {
             return self.native.call_bound(&|| call(self.raw));
         }
         self.native.call(|| call(self.raw))
+    }
+
+    /// Makes a driver call that queues one command, once the stream has room for it.
+    #[inline]
+    pub fn enqueue(&self, call: impl Fn(Handle) -> Status) -> Result<Status> {
+        if self.throttle.count() && !self.is_capturing() {
+            self.throttle.checkpoint(self)?;
+        }
+        self.call(call)
     }
 
     pub fn wait_for(&self, other: &Self, number: u64) -> Result<()> {
@@ -183,7 +195,8 @@ impl EventDriver for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        for event in self.timeline.take_events().into_iter().chain(self.idle_event.get_mut().take()) {
+        let own = self.throttle.take_events().chain(self.idle_event.get_mut().take());
+        for event in self.timeline.take_events().into_iter().chain(own) {
             // SAFETY: this stream owned the event. The driver keeps waits on it valid.
             self.native.release(|| unsafe { sys::cuEventDestroy(event as Handle) });
         }

@@ -76,7 +76,14 @@ fn row_25_a_flood_of_launches() -> Outcome {
             thread::sleep(MOMENT);
             before > 0 && queued.load(SeqCst) == before
         });
-        let others = neighbour.with_new_stream().and_then(|own| own.exercise(2));
+        // A driver that blocks the flood itself holds locks that each of these needs.
+        let others = neighbour.with_new_stream().and_then(|own| {
+            own.stream.record_timed_event()?;
+            own.context.pinned::<u8>(3 * MIB)?;
+            assert!(!flooder.stream.query()?);
+            on_complete(&own.stream, |outcome| outcome)?.get()?;
+            own.exercise(2)
+        });
         assert!(queued.load(SeqCst) < LAUNCHES as usize, "the queue has no bound");
         hold.release();
         others.and(join(flood))

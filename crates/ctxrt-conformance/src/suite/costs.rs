@@ -6,6 +6,7 @@ cases! {
     an_idle_runtime_uses_no_cpu[OwnProcess],
     a_buffer_on_one_stream_costs_no_extra_driver_call[CudaStandIn, OwnProcess],
     moving_a_buffer_to_another_stream_costs_one_wait[CudaStandIn, OwnProcess],
+    back_pressure_costs_only_a_stream_that_runs_far_ahead[CudaStandIn, OwnProcess],
     cached_memory_and_pooled_objects_cost_no_driver_call[CudaStandIn, OwnProcess],
     nothing_runs_before_the_first_call[OwnProcess],
 }
@@ -62,6 +63,18 @@ fn moving_a_buffer_to_another_stream_costs_one_wait() -> Outcome {
     // Work that is known to have ended needs no wait.
     second.stream.synchronize()?;
     assert_eq!(calls_of(|| first.update(&data, 1, 1))?, [("cuLaunchKernel".into(), 1)]);
+    Ok(())
+}
+
+fn back_pressure_costs_only_a_stream_that_runs_far_ahead() -> Outcome {
+    let (tenant, control) = (tenant()?, CudaControl::load());
+    let data = tenant.stream.zeros(1)?;
+    let burst = |launches| (0..launches).try_for_each(|_| tenant.update(&data, 1, 1)).and(tenant.stream.synchronize());
+    let calls = || ["cuEventCreate", "cuEventRecord", "cuEventSynchronize"].map(|name| control.calls(name));
+    (0..3).try_for_each(|_| burst(250))?;
+    assert_eq!(calls(), [0; 3]);
+    burst(5 * 256 + 1)?;
+    assert_eq!(calls(), [2, 5, 3]);
     Ok(())
 }
 
