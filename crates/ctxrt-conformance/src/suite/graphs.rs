@@ -9,6 +9,7 @@ cases! {
     a_replay_is_ordered_like_one_operation,
     replays_from_many_streams_do_not_overlap[Kernels],
     a_host_guard_waits_for_a_replay,
+    a_large_copy_between_pinned_buffers_is_recorded,
     what_a_graph_cannot_hold_is_refused,
     a_failed_or_panicking_recording_leaves_nothing_behind,
     a_graph_stays_in_its_context,
@@ -107,6 +108,16 @@ fn a_host_guard_waits_for_a_replay() -> Outcome {
     fails(second.read_timeout(MOMENT), TimedOut, &[]);
     hold.release();
     assert_eq!(*second.read()?, [1, 2, 7, 7]);
+    Ok(())
+}
+
+fn a_large_copy_between_pinned_buffers_is_recorded() -> Outcome {
+    let (Tenant { context, stream, .. }, data) = (tenant()?, pattern(0, 5 * MIB + 1));
+    let (mut from, mut to) = (context.pinned(data.len())?, context.pinned::<u8>(data.len())?);
+    let (graph, ()) = context.record(|recorder| recorder.copy(&mut to, &from))?;
+    from.write()?.copy_from_slice(&data);
+    stream.replay(&graph)?;
+    assert_same(&to.read()?, &data, "the copy");
     Ok(())
 }
 

@@ -3,14 +3,16 @@
 use std::mem::MaybeUninit;
 
 use super::{download, upload};
-use crate::Stream;
 use crate::error::invalid;
 use crate::hal::{self, Command};
 use crate::memory::{Mode, View};
 use crate::queue::Work;
+use crate::{MemoryKind, Stream};
 
 /// The host memory that a copy between two address spaces goes through.
 const BOUNCE_BYTES: usize = 32 << 20;
+/// The device memory that a recorded copy between two host ranges goes through.
+const RELAY_BYTES: usize = 2 << 20;
 
 /// Copies between two views of one size.
 pub fn copy(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
@@ -25,6 +27,9 @@ pub fn copy(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
 }
 
 fn queue(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
+    if stream.side_stream().is_some() && [to, from].iter().all(|view| view.region.kind == MemoryKind::Pinned) {
+        return record_relayed(stream, to, from);
+    }
     let commands = [Command::Copy { to: to.place(), from: from.place(), bytes: to.bytes }];
     stream.queue.submit(Work::new(&commands, &[to.used(Mode::Write), from.used(Mode::Read)])).map(drop)
 }
@@ -55,6 +60,19 @@ fn copy_with_strangers(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Re
     // Even a failure may have come after the copy was queued.
     strangers.iter().flatten().for_each(|region| region.context.note_visitor(stream.queue.last()));
     queued
+}
+
+/// Records a copy between two host ranges as copies to the device and back. A driver makes a direct one on the thread
+/// that replays the graph, after waiting for the stream.
+#[cold]
+fn record_relayed(recorder: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
+    let relay = recorder.allocate::<u8>(to.bytes.min(RELAY_BYTES))?;
+    (0..to.bytes).step_by(RELAY_BYTES).try_for_each(|offset| {
+        let source = from.piece(offset, RELAY_BYTES);
+        let relay = relay.view().piece(0, source.bytes);
+        queue(recorder, relay, source)?;
+        queue(recorder, to.piece(offset, RELAY_BYTES), relay)
+    })
 }
 
 /// Copies through the host, each side on a stream that can reach it. Blocks until the source has been read.
