@@ -13,7 +13,7 @@ use crate::binding::{self, Native, Relaxed};
 use crate::device::Device;
 use crate::graph::Graph;
 use crate::memory::Memory;
-use crate::partition::Partition;
+use crate::partition::{IdleGreens, Partition};
 use crate::status::{FAULT, output};
 use crate::stream::{self, Stream};
 use crate::sys::{self, Handle, Symbol};
@@ -52,6 +52,7 @@ pub struct Context {
     high_priority: i32,
     event_flags: u32,
     memory: Memory,
+    greens: IdleGreens,
     /// Last, so that it is dropped after everything made in the context.
     claim: Claim,
 }
@@ -82,8 +83,15 @@ impl Context {
         };
         let high_priority = configure(device, native, settings)?;
         let event_flags = if settings.wait_policy == Some(WaitPolicy::Block) { sys::EVENT_BLOCKING_SYNC } else { 0 };
-        let mut context =
-            Self { device, native, high_priority, event_flags, memory: Memory::new(device, native)?, claim };
+        let mut context = Self {
+            device,
+            native,
+            high_priority,
+            event_flags,
+            memory: Memory::new(device, native)?,
+            greens: IdleGreens::default(),
+            claim,
+        };
         // Taken over only now, so that a failure leaves it with its maker.
         if matches!(source, ContextSource::Foreign(_, Ownership::Owned)) {
             context.claim = Claim::Owned(native);
@@ -208,7 +216,7 @@ unsafe impl hal::Context for Context {
         if !matches!(self.claim, Claim::Retained { .. }) {
             return Err(Error::unsupported("partitions, which only the primary context has"));
         }
-        let partition = Arc::new(Partition::create(self.device, self.native, units)?);
+        let partition = Arc::new(Partition::create(self.device, self.native, &self.greens, units)?);
         let units = partition.units();
         Ok((PartitionId(into_id(partition)), units))
     }

@@ -3,7 +3,9 @@
 //! Only the groups of one split are sure not to overlap, so a device is split once, into the smallest groups it
 //! allows, and each partition takes some of those.
 
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use ctxrt_hal::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, MutexGuard};
@@ -32,41 +34,49 @@ pub fn granularity(compute_capability_major: u32) -> u32 {
     }
 }
 
-/// The groups of a device that no partition has; `None` until it is split.
+/// The groups of a device, each with whether a partition has it; empty until the device is split.
 #[derive(Default)]
-pub struct Units(Mutex<Option<Vec<Resource>>>);
+pub struct Units(Mutex<Vec<(Resource, bool)>>);
 
-/// Groups taken from a device. Dropping gives them back.
+/// Groups taken from a device, by index. Dropping gives them back.
 struct Share {
     device: &'static Device,
-    groups: Vec<Resource>,
+    groups: Vec<usize>,
+    units: u32,
 }
 
 impl Share {
-    fn take(device: &'static Device, units: u32) -> Result<Self> {
-        let mut free = device.units.0.lock();
-        let free = match &mut *free {
-            Some(free) => free,
-            unsplit => unsplit.insert(split(device)?),
-        };
-        let mut total = 0;
-        let Some(last) = free.iter().position(|group| {
-            total += group.units;
-            total >= units
-        }) else {
+    /// Prefers groups that an `idle` green context is made of.
+    fn take(device: &'static Device, units: u32, idle: &[Green]) -> Result<Self> {
+        let mut all = device.units.0.lock();
+        if all.is_empty() {
+            *all = split(device)?.into_iter().map(|group| (group, false)).collect();
+        }
+        let (mut lowest, mut total) = (Vec::new(), 0);
+        for (index, (group, _)) in all.iter().enumerate().filter(|(_, (_, taken))| !taken) {
+            if total < units {
+                lowest.push(index);
+                total += group.units;
+            }
+        }
+        if total < units {
             let all = device.properties.units;
             let message =
                 format!("a partition of {units} units was asked for, and {total} of the device's {all} are free");
             return Err(Error::new(ErrorKind::LimitExceeded, message)
                 .with_remedy("ask for fewer units, or close another partition"));
-        };
-        Ok(Self { device, groups: free.drain(..=last).collect() })
+        }
+        let serves = |green: &&Green| green.units == total && green.groups.iter().all(|&index| !all[index].1);
+        let groups = idle.iter().find(serves).map_or(lowest, |green| green.groups.clone());
+        groups.iter().for_each(|&index| all[index].1 = true);
+        Ok(Self { device, groups, units: total })
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.device.units.0.lock().get_or_insert_default().append(&mut self.groups);
+        let mut all = self.device.units.0.lock();
+        self.groups.iter().for_each(|&index| all[index].1 = false);
     }
 }
 
@@ -83,55 +93,87 @@ fn split(device: &Device) -> Result<Vec<Resource>> {
     Ok(groups)
 }
 
-pub struct Partition {
+struct Green {
     primary: Native,
-    green: Handle,
-    /// The green context, in the form that can be made current.
+    raw: Handle,
+    /// The form that can be made current.
     context: Handle,
+    groups: Vec<usize>,
+    units: u32,
+}
+
+/// The green contexts of a primary context that no partition has. They are kept, because destroying one does not free
+/// its memory: driver 580 loses 4 MiB of the device's and 1.6 MiB of the host's each time.
+#[derive(Clone, Default)]
+pub struct IdleGreens(Arc<Mutex<Vec<Green>>>);
+
+impl Green {
+    fn create(primary: Native, share: &Share) -> Result<Self> {
+        let Share { device, groups, units } = share;
+        let mut resources: Vec<_> = groups.iter().map(|&index| device.units.0.lock()[index].0).collect();
+        let (first, count) = (resources.as_mut_ptr(), resources.len() as u32);
+        // SAFETY: the groups come from one split of this device, and each call writes one handle.
+        unsafe {
+            let description = output(|description| sys::cuDevResourceGenerateDesc(description, first, count))?;
+            let raw = output(|raw| sys::cuGreenCtxCreate(raw, description, device.raw, sys::GREEN_DEFAULT_STREAM))?;
+            let mut green = Self { primary, raw, context: 0, groups: groups.clone(), units: *units };
+            green.context = output(|context| sys::cuCtxFromGreenCtx(context, raw))?;
+            Ok(green)
+        }
+    }
+}
+
+impl Drop for Green {
+    fn drop(&mut self) {
+        // SAFETY: each stream holds its partition, so none is left.
+        self.primary.release(|| unsafe { sys::cuGreenCtxDestroy(self.raw) });
+    }
+}
+
+pub struct Partition {
+    green: ManuallyDrop<Green>,
+    idle: IdleGreens,
     /// The driver does not synchronize calls on a green context, and lets it be current on one thread only.
     exclusive: Mutex<()>,
     share: Share,
 }
 
 impl Partition {
-    pub fn create(device: &'static Device, primary: Native, units: u32) -> Result<Self> {
+    pub fn create(device: &'static Device, primary: Native, idle: &IdleGreens, units: u32) -> Result<Self> {
         if device.properties.partition_granularity == 0 {
             return Err(Error::unsupported("partitions").with_remedy("install a driver for CUDA 12.5 or later"));
         }
         let _bound = primary.bind()?;
-        let mut share = Share::take(device, units)?;
-        let (groups, count) = (share.groups.as_mut_ptr(), share.groups.len() as u32);
-        // SAFETY: the groups come from one split of this device, and each call writes one handle.
-        unsafe {
-            let description = output(|description| sys::cuDevResourceGenerateDesc(description, groups, count))?;
-            let green =
-                output(|green| sys::cuGreenCtxCreate(green, description, device.raw, sys::GREEN_DEFAULT_STREAM))?;
-            let mut partition = Self { primary, green, context: 0, exclusive: Mutex::new(()), share };
-            partition.context = output(|context| sys::cuCtxFromGreenCtx(context, green))?;
-            Ok(partition)
-        }
+        let mut greens = idle.0.lock();
+        let share = Share::take(device, units, &greens)?;
+        let kept = greens.iter().position(|green| green.groups == share.groups).map(|index| greens.remove(index));
+        drop(greens);
+        let green = ManuallyDrop::new(kept.map_or_else(|| Green::create(primary, &share), Ok)?);
+        Ok(Self { green, idle: idle.clone(), exclusive: Mutex::new(()), share })
     }
 
     pub fn units(&self) -> u32 {
-        self.share.groups.iter().map(|group| group.units).sum()
+        self.share.units
     }
 
     pub fn create_stream(&self, priority: i32) -> Result<Handle> {
         let _exclusive = self.exclusive.lock();
         // SAFETY: the green context is live, and the call writes one handle.
-        output(|stream| unsafe { sys::cuGreenCtxStreamCreate(stream, self.green, sys::STREAM_NON_BLOCKING, priority) })
+        output(|stream| unsafe {
+            sys::cuGreenCtxStreamCreate(stream, self.green.raw, sys::STREAM_NON_BLOCKING, priority)
+        })
     }
 
     /// The green context, for this thread alone while the guard lives.
     pub fn lock(&self) -> (MutexGuard<'_, ()>, Native) {
         // SAFETY: the guard borrows the partition, which keeps the context alive.
-        (self.exclusive.lock(), unsafe { Native::new(self.context) })
+        (self.exclusive.lock(), unsafe { Native::new(self.green.context) })
     }
 }
 
 impl Drop for Partition {
     fn drop(&mut self) {
-        // SAFETY: each stream holds its partition, so none is left.
-        self.primary.release(|| unsafe { sys::cuGreenCtxDestroy(self.green) });
+        // SAFETY: the field is not used again.
+        self.idle.0.lock().push(unsafe { ManuallyDrop::take(&mut self.green) });
     }
 }

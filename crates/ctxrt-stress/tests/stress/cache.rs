@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ctxrt::{Context, Device, Result};
+use ctxrt::{Context, Device, Isolation, Result};
 use fastrand::Rng;
 
 const MIB: usize = 1 << 20;
@@ -159,5 +159,21 @@ fn a_loop_stops_calling_the_driver() {
         let unlike: [&[usize]; 2] = [&[256 * MIB], &[4 * MIB; 64]];
         assert!(allocations_in_last_round(device.context().build().unwrap(), &unlike) > 0);
         assert_eq!(allocations_in_last_round(device.context().cache_limit(512 * MIB).build().unwrap(), &unlike), 0);
+    });
+}
+
+/// The driver never frees all of a green context's memory.
+#[test]
+fn partitions_reuse_their_green_contexts() {
+    ctxrt_cuda_standin::in_child(|driver| {
+        let device = Device::best().unwrap();
+        let group = device.properties().partition_granularity;
+        let open = |groups| device.context().isolation(Isolation::Partition { units: groups * group }).build().unwrap();
+        for order in [[1, 2], [2, 1], [1, 2]] {
+            let partitions = order.map(open);
+            assert_eq!(partitions.each_ref().map(Context::units), order.map(|groups| groups * group));
+            partitions.iter().try_for_each(Context::close).unwrap();
+        }
+        assert_eq!(driver.calls("cuGreenCtxCreate"), 2);
     });
 }

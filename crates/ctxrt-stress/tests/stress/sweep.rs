@@ -60,6 +60,7 @@ impl Driver for &ctxrt_cuda_standin::Control {
         let live = self.live();
         Self::Live {
             primary_retains: [live.primary_retains[0].saturating_sub(1), live.primary_retains[1]],
+            green_contexts: live.green_contexts.saturating_sub(1),
             pools: live.pools.saturating_sub(1),
             modules: live.modules.saturating_sub(1),
             streams: live.streams.saturating_sub(POOLED_STREAMS as u64),
@@ -275,7 +276,9 @@ fn cuda_shared() {
 
 #[test]
 fn cuda_partition() {
-    ctxrt_cuda_standin::in_child(|driver| sweep_primary(driver, Isolation::Partition { units: 1 }));
+    // It takes the whole device, so units that a failure left taken would fail the next run.
+    let whole = || Isolation::Partition { units: Device::best().unwrap().properties().units };
+    ctxrt_cuda_standin::in_child(|driver| sweep_primary(driver, whole()));
 }
 
 #[test]
