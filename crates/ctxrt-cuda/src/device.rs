@@ -42,6 +42,7 @@ pub struct Device {
     pub raw: i32,
     pub properties: DeviceProperties,
     pub has_pools: bool,
+    pub maps_pages: bool,
     pub has_peers: bool,
     pub units: Units,
 }
@@ -85,7 +86,8 @@ impl Device {
         properties.partition_granularity = partition::granularity(major);
 
         let has_pools = get(attribute::MEMORY_POOLS_SUPPORTED)? != 0;
-        Ok(Self { raw, properties, has_pools, has_peers, units: Units::default() })
+        let maps_pages = get(attribute::VIRTUAL_MEMORY_SUPPORTED)? != 0;
+        Ok(Self { raw, properties, has_pools, maps_pages, has_peers, units: Units::default() })
     }
 }
 

@@ -18,6 +18,7 @@ mod launch;
 mod library;
 mod memory;
 mod module;
+mod pages;
 mod partition;
 mod status;
 mod stream;

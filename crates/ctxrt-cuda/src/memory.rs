@@ -1,8 +1,8 @@
 //! Allocating and freeing.
 //!
 //! `cuMemFree` waits for every kernel of the context, so one tenant's long kernel would hold up another's clean-up.
-//! Device memory therefore comes from a private pool, through a private stream that carries no other work. The pool
-//! keeps nothing: the core has the cache, and what it frees goes back to the driver.
+//! Device memory is therefore mapped by itself if it is whole pages, and otherwise comes from a private pool, through a
+//! private stream that carries no other work. The pool keeps nothing: the core has the cache.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -13,6 +13,7 @@ use parking_lot::RwLock;
 
 use crate::binding::Native;
 use crate::device::Device;
+use crate::pages::Pages;
 use crate::status::{code, output};
 use crate::stream::Stream;
 use crate::sys::{self, Handle, PoolProperties, Symbol};
@@ -26,6 +27,7 @@ static SEVERAL_DEVICES_USED: AtomicBool = AtomicBool::new(false);
 pub struct Memory {
     native: Native,
     device: &'static Device,
+    pages: Option<Pages>,
     pool: Option<Handle>,
     stream: Stream,
 }
@@ -37,7 +39,8 @@ impl Memory {
             SEVERAL_DEVICES_USED.store(true, Ordering::Relaxed);
         }
         let _bound = native.bind()?;
-        let mut memory = Self { native, device, pool: None, stream: Stream::create(native, 0, None, 0)? };
+        let pages = Pages::of(device)?;
+        let mut memory = Self { native, device, pages, pool: None, stream: Stream::create(native, 0, None, 0)? };
         let calls = [
             Symbol::cuMemPoolCreate,
             Symbol::cuMemPoolDestroy,
@@ -86,17 +89,22 @@ impl Memory {
         }
     }
 
+    fn pages_for(&self, bytes: usize) -> Option<Pages> {
+        self.pages.filter(|pages| pages.make_up(bytes))
+    }
+
     fn allocate_device(&self, bytes: usize) -> Result<u64> {
         // SAFETY: the pool and the stream are live, and nothing else has the address if it is freed again.
         let address = unsafe {
-            match self.pool {
-                Some(pool) => {
+            match (self.pages_for(bytes), self.pool) {
+                (Some(pages), _) => pages.map(bytes)?,
+                (None, Some(pool)) => {
                     let address = output(|out| sys::cuMemAllocFromPoolAsync(out, bytes, pool, self.stream.raw))?;
                     // Other streams may use the memory only once this one has reached the allocation.
                     self.stream.wait_stream().inspect_err(|_| self.free_pooled(address))?;
                     address
                 }
-                None => output(|address| sys::cuMemAlloc(address, bytes))?,
+                (None, None) => output(|address| sys::cuMemAlloc(address, bytes))?,
             }
         };
         if self.device.has_peers {
@@ -107,13 +115,14 @@ impl Memory {
 
     /// # Safety
     /// The allocation came from `allocate`, and nothing uses it any more.
-    pub unsafe fn free(&self, Allocation { kind, address, host_address, .. }: Allocation) {
+    pub unsafe fn free(&self, Allocation { kind, address, host_address, bytes }: Allocation) {
         if kind == MemoryKind::Device && self.device.has_peers {
             OWNERS.write().remove(&address);
         }
         // SAFETY: as the caller promises.
         unsafe {
             match kind {
+                MemoryKind::Device if self.pages_for(bytes).is_some() => Pages::unmap(self.native, address, bytes),
                 MemoryKind::Device if self.pool.is_some() => self.free_pooled(address),
                 MemoryKind::Pinned => self.native.release(|| sys::cuMemFreeHost(host_address)),
                 _ => self.native.release(|| sys::cuMemFree(address)),

@@ -122,6 +122,14 @@ driver_functions! {
     4000 cuMemHostUnregister(host: usize);
     3020 cuMemHostGetDevicePointer(address: *mut u64, host: usize, flags: u32);
     4000 cuPointerGetAttribute(value: *mut c_void, attribute: i32, address: u64);
+    10020 cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const PageProperties, option: i32);
+    10020 cuMemCreate(memory: *mut u64, bytes: usize, properties: *const PageProperties, flags: u64);
+    10020 cuMemRelease(memory: u64);
+    10020 cuMemAddressReserve(address: *mut u64, bytes: usize, alignment: usize, hint: u64, flags: u64);
+    10020 cuMemAddressFree(address: u64, bytes: usize);
+    10020 cuMemMap(address: u64, bytes: usize, offset: usize, memory: u64, flags: u64);
+    10020 cuMemUnmap(address: u64, bytes: usize);
+    10020 cuMemSetAccess(address: u64, bytes: usize, access: *const PageAccess, count: usize);
     11020 cuMemPoolCreate(pool: *mut Handle, properties: *const PoolProperties);
     11020 cuMemPoolDestroy(pool: Handle);
     11020 cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
@@ -191,6 +199,38 @@ impl PoolProperties {
     }
 }
 
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct PageProperties {
+    allocation_type: i32,
+    handle_types: i32,
+    location_type: i32,
+    location_id: i32,
+    defaults: [u64; 2],
+}
+
+impl PageProperties {
+    /// As [`PoolProperties::on`].
+    pub fn on(device: i32) -> Self {
+        Self { allocation_type: 1, handle_types: 0, location_type: 1, location_id: device, defaults: [0; 2] }
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct PageAccess {
+    location_type: i32,
+    location_id: i32,
+    flags: i32,
+}
+
+impl PageAccess {
+    /// Reading and writing.
+    pub fn for_device(device: i32) -> Self {
+        Self { location_type: 1, location_id: device, flags: 3 }
+    }
+}
+
 /// `CUlaunchConfig`.
 #[repr(C)]
 pub struct LaunchConfig {
@@ -246,6 +286,7 @@ pub struct Resource {
 #[cfg(target_pointer_width = "64")]
 const _: () = assert!(
     size_of::<PoolProperties>() == 88
+        && size_of::<PageProperties>() == 32
         && size_of::<LaunchConfig>() == 56
         && size_of::<LaunchAttribute>() == 72
         && size_of::<KernelNode>() == 72
@@ -288,6 +329,7 @@ pub mod device_attribute {
     pub const CONCURRENT_MANAGED_ACCESS: i32 = 89;
     pub const COOPERATIVE_LAUNCH: i32 = 95;
     pub const MAX_SHARED_MEMORY_OPT_IN: i32 = 97;
+    pub const VIRTUAL_MEMORY_SUPPORTED: i32 = 102;
     pub const MEMORY_POOLS_SUPPORTED: i32 = 115;
     pub const CLUSTER_LAUNCH: i32 = 120;
 }

@@ -14,7 +14,9 @@ use super::calls::{self, Class, script};
 use super::green::Resource;
 use super::module::{KernelNode, LaunchConfig};
 use super::stream::HostFunction;
-use super::{Handle, In, Out, Outcome, capture, code, context, device, graph, green, memory, module, stream, transfer};
+use super::{
+    Handle, In, Out, Outcome, capture, code, context, device, graph, green, memory, module, pages, stream, transfer,
+};
 
 macro_rules! exports {
     ($($class:ident $version:literal $name:ident $($suffix:literal)? ($($argument:ident: $type:ty),*) $body:path;)*) => {
@@ -132,6 +134,14 @@ exports! {
     Undo 4000 cuMemHostUnregister(host: u64) memory::unregister;
     Work 3020 cuMemHostGetDevicePointer "_v2" (address: Out<u64>, host: u64, flags: u32) memory::device_pointer;
     Query 4000 cuPointerGetAttribute(value: Out<i32>, attribute: i32, address: u64) memory::pointer_attribute;
+    Query 10020 cuMemGetAllocationGranularity(bytes: Out<usize>, of: In<[i32; 4]>, option: i32) pages::granularity;
+    Work 10020 cuMemCreate(handle: Out<u64>, bytes: usize, properties: In<[i32; 4]>, flags: u64) pages::create;
+    Undo 10020 cuMemRelease(handle: u64) pages::release;
+    Work 10020 cuMemAddressReserve(address: Out<u64>, bytes: usize, align: usize, hint: u64, flags: u64) pages::reserve;
+    Undo 10020 cuMemAddressFree(address: u64, bytes: usize) pages::free_address;
+    Work 10020 cuMemMap(address: u64, bytes: usize, offset: usize, handle: u64, flags: u64) pages::map;
+    Undo 10020 cuMemUnmap(address: u64, bytes: usize) pages::unmap;
+    Work 10020 cuMemSetAccess(address: u64, bytes: usize, access: In<[i32; 3]>, count: usize) pages::set_access;
     Work 11020 cuMemPoolCreate(pool: Out<Handle>, properties: In<[i32; 4]>) memory::create_pool;
     Undo 11020 cuMemPoolDestroy(pool: Handle) memory::destroy_pool;
     Query 11020 cuDeviceGetDefaultMemPool(pool: Out<Handle>, of: i32) memory::default_pool;

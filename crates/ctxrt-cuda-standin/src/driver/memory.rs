@@ -20,6 +20,8 @@ pub enum Source {
     Plain,
     /// Device memory that is not mapped on other devices, and that outlives its context.
     Pool,
+    /// Like `Pool`, from `cuMemMap`.
+    Mapped,
     Pinned,
     Registered,
     Global,
@@ -44,7 +46,7 @@ impl State {
         self.blocks.range(..=address).next_back().map(|(_, block)| block).filter(|block| address < block.end())
     }
 
-    fn free_bytes(&self, device: usize) -> usize {
+    pub fn free_bytes(&self, device: usize) -> usize {
         script().total_memory.saturating_sub(RESERVED_BYTES + self.device_bytes[device])
     }
 }

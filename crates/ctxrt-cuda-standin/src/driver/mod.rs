@@ -13,6 +13,7 @@ mod graph;
 mod green;
 mod memory;
 mod module;
+mod pages;
 mod request;
 mod stream;
 mod transfer;
@@ -65,6 +66,7 @@ struct State {
     graphs: Table<graph::Graph>,
     executables: Table<graph::Graph>,
     pools: Table<usize>,
+    pages: pages::Pages,
     blocks: BTreeMap<u64, memory::Block>,
     device_bytes: [usize; DEVICES],
 }

@@ -91,7 +91,7 @@ fn live() -> String {
         state.modules.0.len(),
         state.graphs.0.len() + state.executables.0.len(),
         state.pools.0.len(),
-        blocks().count(),
+        blocks().count() + state.pages.unfinished(),
         state.device_bytes.iter().sum(),
         blocks().filter(|block| block.allocation.host_address != 0).map(|block| block.allocation.bytes).sum(),
     ];

@@ -21,8 +21,8 @@ fn place(address: u64, stream: &Stream, owner: Option<Handle>) -> Outcome<Place>
         None => stream.context.device,
     };
     match source {
-        Source::Pool if context.device != device => {
-            refuse("is in another device's pool, which only a peer copy reaches")
+        Source::Pool | Source::Mapped if context.device != device => {
+            refuse("is mapped on another device, which only a peer copy reaches")
         }
         Source::Plain | Source::Pinned if context.is_destroyed() => refuse("was freed with its context"),
         _ => Ok(Place { kind: allocation.kind, address }),

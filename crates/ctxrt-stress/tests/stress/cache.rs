@@ -139,15 +139,16 @@ fn the_cache_holds_little_more_than_the_peak_on_a_gpu() {
 #[test]
 fn a_loop_stops_calling_the_driver() {
     ctxrt_cuda_standin::in_child(|driver| {
+        let allocations = || driver.calls("cuMemAllocFromPoolAsync") + driver.calls("cuMemCreate");
         let allocations_in_last_round = |context: Context, phases: &[&[usize]]| {
             let (stream, mut calls) = (context.default_stream(), 0);
             for _round in 0..3 {
-                let before = driver.calls("cuMemAllocFromPoolAsync");
+                let before = allocations();
                 for sizes in phases {
                     // SAFETY: nothing reads them.
                     drop(sizes.iter().map(|&bytes| unsafe { stream.uninit::<u8>(bytes) }.unwrap()).collect::<Vec<_>>());
                 }
-                calls = driver.calls("cuMemAllocFromPoolAsync") - before;
+                calls = allocations() - before;
             }
             calls
         };

@@ -160,6 +160,8 @@ fn use_context(context: &Context, image: &[u8], host_task: &mut dyn FnMut() -> R
     first.copy(&mut pinned, &sum)?;
     assert_eq!(*pinned.read()?, expected);
 
+    // Not whole pages, which a driver allocates in another way.
+    second.zeros::<u8>(300 << 10)?;
     let mut wide = second.zeros::<u64>(1500)?;
     second.fill(&mut wide, 0x0102_0304_0506_0708)?;
     assert_eq!(first.download(&wide)?, [0x0102_0304_0506_0708; 1500]);
@@ -227,7 +229,10 @@ fn sweep_native<D: Driver>(driver: D, must_fail: &[&str]) {
 fn sweep_primary<D: Driver>(driver: D, isolation: Isolation) {
     let device = Device::best().unwrap();
     let failed = sweep(&driver, isolation, &|| {
-        device.context().build().and_then(|context| context.trim_cache()).expect("the neighbours go on");
+        // A dropped partition's units come back once its work has ended.
+        let neighbour = || device.context().isolation(isolation).build();
+        eventually(|| neighbour().and_then(|context| context.close()).is_ok());
+        neighbour().and_then(|context| context.trim_cache().and(context.close())).expect("the neighbours go on");
         nothing(driver.beyond_pools())
     });
     assert!(failed.len() > 10, "{failed:?}");
@@ -264,8 +269,18 @@ fn for_each_first_call(run_child: impl Fn(&[(&str, &OsStr)], u64)) {
 
 #[test]
 fn cuda_native() {
-    let parts =
-        ["CtxCreate", "ModuleLoad", "Alloc", "Launch", "Memcpy", "WaitEvent", "Capture", "SetParams", "Elapsed"];
+    let parts = [
+        "CtxCreate",
+        "ModuleLoad",
+        "Alloc",
+        "MemMap",
+        "Launch",
+        "Memcpy",
+        "WaitEvent",
+        "Capture",
+        "SetParams",
+        "Elapsed",
+    ];
     ctxrt_cuda_standin::in_child(|driver| sweep_native(driver, &parts));
 }
 

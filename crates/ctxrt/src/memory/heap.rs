@@ -44,7 +44,13 @@ pub struct Heap {
 
 /// What to ask the driver for, to hold a block of `bytes`. Rounding up lets it serve similar sizes later.
 pub fn segment_size(bytes: usize) -> usize {
-    if bytes <= MAX_SMALL { PAGE } else { bytes.next_multiple_of((bytes / 32).next_power_of_two().min(PAGE)) }
+    // A driver gives whole pages back at once, and may hold on to the page around anything else.
+    let pages = bytes.next_multiple_of(PAGE);
+    if bytes <= MAX_SMALL || pages - bytes <= bytes / 8 {
+        pages
+    } else {
+        bytes.next_multiple_of((bytes / 32).next_power_of_two())
+    }
 }
 
 #[inline]
