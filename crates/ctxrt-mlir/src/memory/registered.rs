@@ -23,9 +23,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) static PINNED: Ranges = Ranges::new();
 
-/// The end of each registration, by its start, oldest first. Whoever changes [`PINNED`] holds this.
+/// How often each range is registered, by its start and end. Whoever changes [`PINNED`] holds this.
 static REGISTERED: Mutex<Registered> = Mutex::new(BTreeMap::new());
-type Registered = BTreeMap<Address, Vec<Address>>;
+type Registered = BTreeMap<(Address, Address), usize>;
 
 static LAUNCHES: RwLock<()> = RwLock::new(());
 
@@ -54,7 +54,7 @@ fn pieces_around(range: &Range<Address>) -> Option<Range<Address>> {
 
 /// The parts of registrations that lie in `range`.
 fn parts_within(registered: &Registered, range: &Range<Address>) -> Vec<Range<Address>> {
-    let all = registered.range(..range.end).flat_map(|(&start, ends)| ends.iter().map(move |&end| start..end));
+    let all = registered.range(..(range.end, 0)).map(|(&(start, end), _)| start..end);
     all.map(|whole| whole.start.max(range.start)..whole.end.min(range.end)).filter(|part| !part.is_empty()).collect()
 }
 
@@ -127,19 +127,23 @@ unsafe fn register(range: Range<Address>) -> Result {
     let pinned = unsafe { pin(gpu, range.clone()) };
     restore(gpu, neighbours);
     drop(stopped);
-    pinned.map(|()| registered.entry(range.start).or_default().push(range.end))
+    pinned.map(|()| *registered.entry((range.start, range.end)).or_default() += 1)
 }
 
-fn unregister(start: Address) -> Result {
+/// Of several ranges that start there, the one with this `end` goes, or else the shortest: no kernel loses memory.
+fn unregister(start: Address, end: Option<Address>) -> Result {
     if start == 0 || ALLOCATIONS.find(start).is_some() {
         return Ok(());
     }
     // Kernels may still use the memory, and the program may free it next.
     gpu::synchronize_all(None)?;
     let mut registered = REGISTERED.lock();
-    let end = registered.get_mut(&start).and_then(Vec::pop).ok_or_else(|| format!("{start:#x} is not registered"))?;
-    if registered[&start].is_empty() {
-        registered.remove(&start);
+    let candidates = registered.range_mut((start, 0)..=(start, Address::MAX));
+    let chosen = candidates.min_by_key(|((_, own_end), _)| Some(*own_end) != end);
+    let (&(_, end), count) = chosen.ok_or_else(|| format!("{start:#x} is not registered"))?;
+    *count -= 1;
+    if *count == 0 {
+        registered.remove(&(start, end));
     }
     let Some(around) = pieces_around(&(start..end)) else { return Ok(()) };
     let others = parts_within(&registered, &around);
@@ -172,13 +176,14 @@ unsafe extern "C" fn mgpuMemHostRegisterMemRef(rank: i64, descriptor: *const i64
 
 #[unsafe(no_mangle)]
 extern "C" fn mgpuMemHostUnregister(start: Address) {
-    release("mgpuMemHostUnregister", || unregister(start));
+    release("mgpuMemHostUnregister", || unregister(start, None));
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mgpuMemHostUnregisterMemRef(rank: i64, descriptor: *const i64, element_bytes: i64) {
     release("mgpuMemHostUnregisterMemRef", || {
         // SAFETY: the compiler passes a descriptor of this rank.
-        unregister(unsafe { Memref::read(rank, descriptor) }?.extent(element_bytes)?.start)
+        let range = unsafe { Memref::read(rank, descriptor) }?.extent(element_bytes)?;
+        unregister(range.start, Some(range.end))
     });
 }

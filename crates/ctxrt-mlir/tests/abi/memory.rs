@@ -87,6 +87,20 @@ fn registrations_may_repeat_overlap_and_share_a_page() {
 }
 
 #[test]
+fn unregistering_a_view_keeps_the_whole_that_starts_with_it() {
+    succeeds(|| {
+        let ([put, _], mut host) = (kernels(), vec![0u32; 4096]);
+        let start = address(&mut host);
+        let [view, whole] = [2, 4096].map(|len| [0, start as i64, 0, len, 1]);
+        [view, whole].iter().for_each(|memref| mgpuMemHostRegisterMemRef(1, memref.as_ptr(), 4));
+        mgpuMemHostUnregisterMemRef(1, view.as_ptr(), 4);
+        launch(put, 0, [start + 4 * 4095, 7, 0]);
+        mgpuMemHostUnregisterMemRef(1, whole.as_ptr(), 4);
+        assert_eq!(peek(start + 4 * 4095), 7);
+    });
+}
+
+#[test]
 fn a_copy_may_span_registered_and_pageable_memory() {
     succeeds(|| {
         let (mut from, mut to): (Vec<u32>, _) = ((0..64).collect(), vec![0u32; 64]);
