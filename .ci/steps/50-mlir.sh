@@ -10,7 +10,8 @@ root=()
 
 if [ "$(dpkg-query -Wf '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ]; then
   "${root[@]}" apt-get update -qq
-  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${packages[@]}" >/dev/null
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends \
+    "${packages[@]}" >/dev/null
 fi
 # Installing LLVM 19's runner utilities would remove LLVM 22's, so they are only unpacked.
 if [ ! -d "$work/19" ]; then

@@ -26,7 +26,10 @@ macro_rules! driver {
 
         static DRIVER: LazyLock<Driver> = LazyLock::new(|| unsafe {
             let library = Library::new("libcuda.so.1").expect("the baseline needs NVIDIA's driver");
-            Driver { $($name: *library.get(stringify!($name).as_bytes()).expect("the driver has it"),)* _library: library }
+            Driver {
+                $($name: *library.get(stringify!($name).as_bytes()).expect("the driver has it"),)*
+                _library: library,
+            }
         });
 
         $(unsafe fn $name($($argument: $type),*) {

@@ -5,9 +5,9 @@
 //!
 //! - **Handles are numbers that are never reused**, and each names its kind. So a stream that arrives as an event, a
 //!   second destroy and a stale handle are all recognised.
-//! - **Kernels get raw addresses**, so ctxrt cannot order them by their buffers, and must not: one may wait for another.
-//!   The two orders that programs take for granted are added here: a free waits for all streams, and a launch follows
-//!   copies from pageable memory.
+//! - **Kernels get raw addresses**, so ctxrt cannot order them by their buffers, and must not: one may wait for
+//!   another. The two orders that programs take for granted are added here: a free waits for all streams, and a launch
+//!   follows copies from pageable memory.
 //! - **Every function runs inside `boundary::entry`**, which turns an error or a panic into a message.
 //!
 //! # Safety

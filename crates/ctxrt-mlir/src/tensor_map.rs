@@ -96,7 +96,7 @@ impl Tiling {
         let [interleave, swizzle, promotion, fill] = self.modes;
         // The driver wants a list of strides even where it has none to read.
         let strides = [&self.strides[..], &[0]].concat();
-        // SAFETY: these are the functions' signatures, each list is as long as the rank asks, and a name is static text.
+        // SAFETY: these are the functions' signatures, each list is as long as the rank asks, and a name is static.
         unsafe {
             let status = gpu.driver_function::<Encode>(c"cuTensorMapEncodeTiled")?(
                 &mut map,

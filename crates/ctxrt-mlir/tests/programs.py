@@ -93,7 +93,9 @@ class Program:
         """What is wrong with a run, if anything."""
         environment = {**os.environ, "CTXRT_DEVICE": device}
         try:
-            run = subprocess.run(command, input=source, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT)
+            run = subprocess.run(
+                command, input=source, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT
+            )
         except subprocess.TimeoutExpired:
             return f"it ran for more than {TIME_LIMIT} s"
         failures = self.notes("FAILS")
@@ -115,7 +117,8 @@ def main() -> int:
     if (options.action != "run-packed" and not options.library) or (options.action != "run" and not options.folder):
         parser.error("run and pack need --library; pack and run-packed need --folder")
     llvm = Llvm(options.llvm, options.llvm_libraries or Path(f"/usr/lib/llvm-{options.llvm}/lib"))
-    programs = [Program(path) for path in options.programs or sorted(Path(__file__).with_name("programs").glob("*.mlir"))]
+    paths = options.programs or sorted(Path(__file__).with_name("programs").glob("*.mlir"))
+    programs = [Program(path) for path in paths]
 
     if options.action == "pack":
         llvm.pack_libraries(options.folder, options.library)
@@ -140,7 +143,8 @@ def main() -> int:
             problem = program.judge([str(options.folder.resolve() / name)], "", device)
         print(f"FAILED {name}: {problem}" if problem else f"passed {name}", flush=True)
         passed, failed = passed + (not problem), failed + bool(problem)
-    print(f"LLVM {llvm.release} on {device}: {passed} passed, {failed} failed, {len(programs) - passed - failed} skipped")
+    skipped = len(programs) - passed - failed
+    print(f"LLVM {llvm.release} on {device}: {passed} passed, {failed} failed, {skipped} skipped")
     return 1 if failed or not passed else 0
 
 

@@ -89,8 +89,10 @@ macro_rules! constructors {
     ($($name:ident($($argument:ident: $type:ty),*) -> $shape:ident = $function:ident($($passed:expr),*);)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type,)* _stream: Handle) -> Handle {
-            // SAFETY: the call writes one handle, and only stores the addresses.
-            entry(stringify!($name), || create(Shape::$shape, None, |api, out| unsafe { api.$function(out, $($passed),*) }))
+            entry(stringify!($name), || {
+                // SAFETY: the call writes one handle, and only stores the addresses.
+                create(Shape::$shape, None, |api, out| unsafe { api.$function(out, $($passed),*) })
+            })
         }
     )*};
 }
@@ -114,8 +116,8 @@ constructors! {
             index_type, ZERO_BASED, data_type);
     mgpuCreateBsr(rows: i64, columns: i64, blocks: i64, block_rows: i64, block_columns: i64, positions: Address,
             indices: Address, values: Address, position_type: i32, index_type: i32, data_type: i32)
-        -> SparseMatrix = cusparseCreateBsr(rows, columns, blocks, block_rows, block_columns, positions, indices, values,
-            position_type, index_type, ZERO_BASED, data_type, ROW_MAJOR);
+        -> SparseMatrix = cusparseCreateBsr(rows, columns, blocks, block_rows, block_columns, positions, indices,
+            values, position_type, index_type, ZERO_BASED, data_type, ROW_MAJOR);
     mgpuSpGEMMCreateDescr() -> SparseProduct = cusparseSpGEMM_createDescr();
 }
 
@@ -147,10 +149,11 @@ extern "C" fn mgpuCreateCooAoS(
         let count: usize = checked("number of entries", entries)?;
         // SAFETY: each operation splits the indices before it reads them.
         let halves = unsafe { gpu.context.default_stream().uninit::<u32>(count.saturating_mul(2 * width)) }?;
-        let [firsts, seconds] = [0, count * width * size_of::<u32>()].map(|offset| halves.address() as Address + offset);
+        let first = halves.address() as Address;
+        let second = first + count * width * size_of::<u32>();
         // SAFETY: the call writes one handle, and only stores the addresses.
         create(Shape::SparseMatrix, Some(Pairs { address, count, width, halves }), |api, out| unsafe {
-            api.cusparseCreateCoo(out, rows, columns, entries, firsts, seconds, values, index_type, ZERO_BASED, data_type)
+            api.cusparseCreateCoo(out, rows, columns, entries, first, second, values, index_type, ZERO_BASED, data_type)
         })
     })
 }

@@ -81,7 +81,7 @@ macro_rules! library {
                     let library = SEARCH.load()?;
                     Ok($api {
                         // SAFETY: the signatures are those of NVIDIA's header, and the library stays beside them.
-                        $($function: unsafe { library.get(stringify!($function).as_bytes()) }.ok().map(|found| *found),)*
+                        $($function: unsafe { library.get(stringify!($function).as_bytes()) }.ok().map(|at| *at),)*
                         _library: library,
                     })
                 });
@@ -111,7 +111,8 @@ library! {
     cusparseSetStream(handle: Object, stream: RawStream);
     cusparseCreateDnVec(out: *mut Object, size: i64, values: Address, data_type: i32);
     cusparseDestroyDnVec(vector: Object);
-    cusparseCreateDnMat(out: *mut Object, rows: i64, columns: i64, pitch: i64, values: Address, data_type: i32, order: i32);
+    cusparseCreateDnMat(out: *mut Object, rows: i64, columns: i64, pitch: i64, values: Address, data_type: i32,
+        order: i32);
     cusparseDestroyDnMat(matrix: Object);
     cusparseCreateCoo(out: *mut Object, rows: i64, columns: i64, entries: i64, row_indices: Address,
         column_indices: Address, values: Address, index_type: i32, base: i32, data_type: i32);
@@ -170,10 +171,12 @@ library! {
     cusparseLtMatmulPlanDestroy(plan: Structure);
     cusparseLtMatmulGetWorkspace(handle: Structure, plan: Structure, bytes: *mut usize);
     cusparseLtSpMMACompressedSize(handle: Structure, plan: Structure, compressed: *mut usize, scratch: *mut usize);
-    cusparseLtSpMMAPrune(handle: Structure, product: Structure, from: Address, to: Address, method: i32, stream: RawStream);
-    cusparseLtSpMMAPruneCheck(handle: Structure, product: Structure, values: Address, verdict: Address, stream: RawStream);
+    cusparseLtSpMMAPrune(handle: Structure, product: Structure, from: Address, to: Address, method: i32,
+        stream: RawStream);
+    cusparseLtSpMMAPruneCheck(handle: Structure, product: Structure, values: Address, verdict: Address,
+        stream: RawStream);
     cusparseLtSpMMACompress(handle: Structure, plan: Structure, values: Address, compressed: Address, scratch: Address,
         stream: RawStream);
-    cusparseLtMatmul(handle: Structure, plan: Structure, alpha: Scalar, a: Address, b: Address, beta: Scalar, c: Address,
-        d: Address, workspace: Address, streams: *mut RawStream, stream_count: i32);
+    cusparseLtMatmul(handle: Structure, plan: Structure, alpha: Scalar, a: Address, b: Address, beta: Scalar,
+        c: Address, d: Address, workspace: Address, streams: *mut RawStream, stream_count: i32);
 }

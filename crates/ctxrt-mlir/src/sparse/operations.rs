@@ -116,9 +116,10 @@ macro_rules! phases {
         ) -> usize {
             entry(stringify!($name), || {
                 let mut bytes = checked("size of the workspace", bytes)?;
+                let (operands, size) = (operands([product, a, b, c], SPGEMM), &mut bytes);
                 // SAFETY: the descriptors are live and of these shapes, and the program keeps the memory in them.
-                operate(stream, compute, operands([product, a, b, c], SPGEMM), |api, handle, one, [product, a, b, c]| unsafe {
-                    api.$function(handle, op_a, op_b, one, a, b, one, c, compute, DEFAULT, product, &mut bytes, workspace)
+                operate(stream, compute, operands, |api, handle, one, [product, a, b, c]| unsafe {
+                    api.$function(handle, op_a, op_b, one, a, b, one, c, compute, DEFAULT, product, size, workspace)
                 })?;
                 Ok(bytes)
             })

@@ -30,7 +30,7 @@ const PRUNE_AND_CHECK: i32 = 2;
 /// Room, at a fixed address, for any structure of any release.
 struct Room(Box<UnsafeCell<[u128; 1024]>>);
 
-// SAFETY: only the library touches the contents. It writes them when they are set up and destroyed, by their sole owner.
+// SAFETY: only the library touches the contents. It writes them when their sole owner sets up or destroys them.
 unsafe impl Sync for Room {}
 
 #[derive(Clone, Copy)]
@@ -246,7 +246,9 @@ extern "C" fn mgpuDestroySparseLtEnv() {}
 macro_rules! matrices {
     ($($create:ident, $destroy:ident, sparse: $is_sparse:literal;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $create(place: *mut Handle, rows: i64, columns: i64, values: Address, data_type: i32, _: Handle) {
+        unsafe extern "C" fn $create(
+            place: *mut Handle, rows: i64, columns: i64, values: Address, data_type: i32, _stream: Handle,
+        ) {
             // SAFETY: the compiler passes room for a descriptor.
             entry(stringify!($create), || unsafe { create(place, [rows, columns], values, data_type, $is_sparse) })
         }

@@ -13,8 +13,8 @@ const COUNTER: &str = ".version 7.0\n.target sm_70\n.address_size 64\n.global .u
 #[test]
 fn every_function_is_exported() {
     let names = "ModuleLoad ModuleLoadJIT ModuleUnload ModuleGetFunction LaunchKernel StreamCreate StreamDestroy \
-        StreamSynchronize StreamWaitEvent EventCreate EventDestroy EventSynchronize EventRecord MemAlloc MemFree Memcpy \
-        Memset32 Memset16 MemHostRegister MemHostRegisterMemRef MemHostUnregister MemHostUnregisterMemRef \
+        StreamSynchronize StreamWaitEvent EventCreate EventDestroy EventSynchronize EventRecord MemAlloc MemFree \
+        Memcpy Memset32 Memset16 MemHostRegister MemHostRegisterMemRef MemHostUnregister MemHostUnregisterMemRef \
         SetDefaultDevice LaunchClusterKernel TensorMapEncodeTiled TensorMapEncodeTiledMemref CreateSparseEnv \
         DestroySparseEnv CreateDnVec DestroyDnVec CreateDnMat DestroyDnMat CreateCoo CreateCooAoS CreateCsr CreateCsc \
         CreateBsr DestroySpMat SpMVBufferSize SpMV SpMMBufferSize SpMM SDDMMBufferSize SDDMM SpGEMMCreateDescr \
