@@ -192,6 +192,9 @@ fn wrong_arguments_are_refused_with_the_signature() -> Outcome {
     for refusal in refusals {
         fails(refusal, InvalidArgument, &["saxpy", "4 arguments of 4, 4, 8, 8 bytes"]);
     }
+    // SAFETY: it is not queued.
+    let too_wide = unsafe { run(&tenant, "saxpy", shape, (1, 1.0f64, &y, y.as_write())) };
+    fails(too_wide, InvalidArgument, &["argument 2 is the first to differ", "f64"]);
     assert_eq!(tenant.stream.download(&y)?, [1.0]);
     Ok(())
 }

@@ -8,6 +8,8 @@ cases! {
     a_fatbin_loads[Ptx],
     a_cubin_loads[Cubin],
     broken_ptx_is_refused_with_its_line[Ptx],
+    a_path_or_source_in_place_of_a_module_is_explained[Ptx],
+    mangled_names_are_explained[Ptx],
     cut_and_damaged_images_are_refused,
     oversized_and_deeply_nested_modules_are_refused,
     an_unknown_kernel_is_named[Kernels],
@@ -78,6 +80,24 @@ fn broken_ptx_is_refused_with_its_line() -> Outcome {
         fails(tenant.context.load_module(broken.replace('\n', "\r\n")), InvalidModule, &["line", &line]);
     }
     Ok(tenant.exercise(1)?)
+}
+
+fn a_path_or_source_in_place_of_a_module_is_explained() -> Outcome {
+    let context = tenant()?.context;
+    for text in ["kernels/net.ptx", "__global__ void nothing() {}"] {
+        fails(context.load_module(text), InvalidModule, &["path", "Device::compile"]);
+    }
+    let broken = fails(context.load_module(GLOBALS_PTX.replace("ret;", "frobnicate;")), InvalidModule, &[]);
+    assert!(!broken.to_string().contains("Device::compile"));
+    Ok(())
+}
+
+fn mangled_names_are_explained() -> Outcome {
+    let context = tenant()?.context;
+    let mangled = context.load_module(GLOBALS_PTX.replace(".entry count(", ".entry _Z5countPj("))?;
+    fails(mangled.kernel("count"), NotFound, &["_Z5countPj", "extern \"C\""]);
+    assert_eq!(fails(context.load_module(GLOBALS_PTX)?.kernel("other"), NotFound, &[]).remedy(), None);
+    Ok(())
 }
 
 fn cut_and_damaged_images_are_refused() -> Outcome {

@@ -48,12 +48,21 @@ pub struct Args<'a> {
 /// | [`Unordered`] | its address, with no ordering |
 ///
 /// Implement it for a type of your own, such as a tensor, by pushing its parts.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a kernel argument",
+    note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
+    note = "wrap a struct, an array or a generic `T: Pod` in `ctxrt::ByValue`"
+)]
 pub trait Argument<'a> {
     /// Adds itself to the list.
     fn push_onto(self, args: &mut Args<'a>);
 }
 
 /// A whole argument list: a tuple of up to 32 [`Argument`]s, or an [`Args`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a list of kernel arguments",
+    note = "pass a tuple of up to 32 arguments, such as `(&mut buffer,)`, or a `ctxrt::Args`"
+)]
 pub trait Arguments<'a>: sealed::Arguments<'a> {}
 
 impl<'a, T: sealed::Arguments<'a>> Arguments<'a> for T {}

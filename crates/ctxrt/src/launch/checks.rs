@@ -175,7 +175,8 @@ fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, ar
             }
         }
         Some(expected) if !have_equal_sizes(expected, &args.parameters) => {
-            return invalid(format!("it takes {}, and got {}", describe(expected), describe(&args.parameters)));
+            let (wanted, given) = (describe(expected), describe(&args.parameters));
+            return invalid(format!("it takes {wanted}, and got {given}{}", first_misfit(expected, &args.parameters)));
         }
         None if args.parameters.iter().any(|given| given.size == 0) => return invalid("an argument has no bytes"),
         _ => {}
@@ -190,6 +191,18 @@ fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, ar
 #[inline]
 fn have_equal_sizes(expected: &[Parameter], given: &[Parameter]) -> bool {
     expected.len() == given.len() && expected.iter().zip(given).all(|(expected, given)| expected.size == given.size)
+}
+
+/// Points at the first argument of the wrong size, unless one is missing and could have shifted the others.
+fn first_misfit(expected: &[Parameter], given: &[Parameter]) -> String {
+    let position = expected.iter().zip(given).position(|(expected, given)| expected.size != given.size);
+    let Some(index) = position.filter(|_| expected.len() == given.len()) else { return String::new() };
+    let hint = match (expected[index].size, given[index].size) {
+        (4, 8) => " (an int or a float has 4 bytes; a usize, an f64 or a buffer has 8)",
+        (8, 4) => " (a pointer, a size_t or a double has 8 bytes; an i32 or an f32 has 4)",
+        _ => "",
+    };
+    format!("; argument {} is the first to differ{hint}", index + 1)
 }
 
 fn describe(parameters: &[Parameter]) -> String {

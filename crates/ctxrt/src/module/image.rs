@@ -43,6 +43,19 @@ impl Image {
     pub fn optimization(&self) -> Option<u32> {
         self.optimization
     }
+
+    /// Adds a remedy to a back end's refusal of text that is no PTX at all, such as a path or CUDA source.
+    pub fn explain(&self, error: hal::Error) -> hal::Error {
+        const DIRECTIVE: &[u8] = b".version";
+        let is_other_text = error.kind() == ErrorKind::InvalidModule
+            && error.remedy().is_none()
+            && matches!(ImageFormat::of(&self.bytes), ImageFormat::Ptx)
+            && !self.bytes.windows(DIRECTIVE.len()).any(|window| window == DIRECTIVE);
+        if !is_other_text {
+            return error;
+        }
+        error.with_remedy("pass a module's contents, not its path; CUDA source goes through Device::compile first")
+    }
 }
 
 impl Hash for Image {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::{Module, check_name};
-use crate::error::{fail, invalid};
+use crate::error::invalid;
 use crate::launch::Envelope;
 use crate::memory::Region;
 use crate::native::Native;
@@ -14,6 +14,8 @@ use crate::{Context, ErrorKind, KernelAttributes, Result, hal};
 
 /// An error lists this many of a module's kernels.
 const MAX_LISTED: usize = 64;
+const MANGLED_NAMES: &str =
+    "C++ names are mangled: declare the kernel extern \"C\", or use Source::instantiate and Compiled::symbol";
 
 /// A kernel, ready for [`Stream::launch`](crate::Stream::launch). It keeps its module loaded. Clones are cheap.
 #[derive(Clone)]
@@ -55,7 +57,10 @@ impl Module {
                     1..=MAX_LISTED => names.join(", "),
                     count => format!("{} and {} more", names[..MAX_LISTED].join(", "), count - MAX_LISTED),
                 };
-                fail(ErrorKind::NotFound, format!("the module has no kernel {name:?}; it has {present}"))
+                let message = format!("the module has no kernel {name:?}; it has {present}");
+                let error = hal::Error::new(ErrorKind::NotFound, message);
+                let is_mangled = names.iter().any(|name| name.starts_with("_Z"));
+                Err(if is_mangled { error.with_remedy(MANGLED_NAMES) } else { error })
             }
             (info, _) => info.map(|info| {
                 let envelope = Envelope::new(self.context().device().properties(), &info.attributes);

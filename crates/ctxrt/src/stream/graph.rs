@@ -102,7 +102,8 @@ impl Stream {
         self.context.call("replaying a graph", || {
             self.refuse_recording()?;
             if *graph.context() != self.context {
-                return graph.0.token.wrong_context("graph", &self.context);
+                let refusal = graph.0.token.wrong_context("graph", &self.context);
+                return refusal.map_err(|error| error.with_remedy("record it in this context too"));
             }
             let commands: SmallVec<[_; 1]> = graph.0.commands.iter().map(OwnedCommand::as_command).collect();
             let uses: SmallVec<[_; 32]> = graph.0.regions.iter().map(|(region, mode)| Use::of(region, *mode)).collect();
