@@ -103,6 +103,8 @@ impl CpuOptions {
 
     /// Whether to fault on races in shared memory, writes through an argument declared as a read, and unordered
     /// conflicts between streams. By default it does if `CTXRT_CHECK` is `races`.
+    ///
+    /// Races in global memory between the threads of one launch are not found.
     pub fn check_races(self, check: bool) -> Self {
         Self { check_races: Some(check), ..self }
     }

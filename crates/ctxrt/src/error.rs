@@ -10,6 +10,17 @@ use crate::{ErrorKind, hal};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What failed, in which context, why, and what to do about it.
+///
+/// Match on [`kind`](Self::kind): the wording may change.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// let context = ctxrt::Device::best()?.context().name("small").memory_limit(1024).build()?;
+/// let error = context.default_stream().zeros::<u8>(4096).unwrap_err();
+/// assert_eq!((error.kind(), error.context_name()), (ctxrt::ErrorKind::OutOfMemory, Some("small")));
+/// let _for_any_caller: Box<dyn std::error::Error + Send + Sync> = error.into();
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -31,7 +42,7 @@ impl Error {
         self.0.cause.kind()
     }
 
-    /// What the program was doing, such as `"launch"`.
+    /// What the program was doing, such as `"launching a kernel"`. It is for people, and may change.
     pub fn operation(&self) -> &str {
         self.0.operation
     }

@@ -73,8 +73,10 @@ use std::time::{Duration, Instant};
 use ctxrt_hal as hal;
 
 pub use backend::{Backend, CpuOptions};
-/// The element types of buffers: plain data that is valid for any bytes. `bytemuck` derives it for structs.
+/// The element types of buffers: plain data that is valid for any bytes. [`ByValue`] shows how to derive it.
 pub use bytemuck::Pod;
+/// What a [`Pod`](trait@Pod) also derives.
+pub use bytemuck::Zeroable;
 pub use context::{Bound, Context, ContextBuilder, Isolation, Scope, serve_if_worker, set_device};
 pub use ctxrt_hal::{
     DeviceProperties, Dim3, ErrorKind, KernelAttributes, LibrarySearch, MemoryKind, Ownership, Priority, WaitPolicy,

@@ -29,6 +29,15 @@ pub enum Isolation {
 }
 
 /// The settings of a context to be. [`Device::context`] makes one.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// # use ctxrt::{Device, Priority};
+/// let settings = Device::best()?.context().priority(Priority::High).memory_limit(64 << 20);
+/// let (first, second) = (settings.clone().name("first").build()?, settings.name("second").build()?);
+/// assert_eq!((first.name(), second.priority()), ("first", Priority::High));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "call `build` to make the context"]
 pub struct ContextBuilder {
@@ -92,7 +101,7 @@ impl ContextBuilder {
 
     /// The most idle bytes that it keeps for reuse, of each kind of memory.
     ///
-    /// By default it keeps an eighth of the device at most, and only so much that it holds 1.25 times its peak in use.
+    /// By default it keeps an eighth of the device at most, and only so much that it holds 1.2 times its peak in use.
     /// This replaces both bounds, which saves driver calls in a loop whose phases need buffers of different sizes.
     pub fn cache_limit(mut self, bytes: usize) -> Self {
         (self.limits.cache, self.limits.follows_peak) = (bytes, false);

@@ -146,6 +146,15 @@ impl Context {
     }
 
     /// Wraps a future so that this context is current during each of its polls, on whichever thread, and only then.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// # use ctxrt::{Context, Device};
+    /// let tenant = Device::best()?.context().build()?;
+    /// let seen = pollster::block_on(tenant.bind(async { Context::current() }))?;
+    /// assert_eq!(seen, tenant);
+    /// # Ok(()) }
+    /// ```
     pub fn bind<F: IntoFuture>(&self, future: F) -> Bound<F::IntoFuture> {
         Bound { context: self.clone(), future: future.into_future() }
     }

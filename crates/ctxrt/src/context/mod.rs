@@ -87,6 +87,11 @@ impl Context {
         self.inner().isolation
     }
 
+    /// The priority that its streams have, unless one is made with its own.
+    pub fn priority(&self) -> Priority {
+        self.inner().priority
+    }
+
     /// The compute units that its streams can use. A partition may have more than it asked for.
     pub fn units(&self) -> u32 {
         self.inner().units
@@ -162,10 +167,6 @@ impl Context {
     pub(crate) fn new_queue(&self, priority: Priority) -> hal::Result<Arc<Queue>> {
         let Backing { native, partition } = self.inner().backing.lock().clone().ok_or_else(closed)?;
         Queue::new(self.tenant(), self.device().taking_a_stream(|| native.stream(priority, partition.clone()))?)
-    }
-
-    pub(crate) fn priority(&self) -> Priority {
-        self.inner().priority
     }
 
     #[inline]

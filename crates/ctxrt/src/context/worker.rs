@@ -9,6 +9,18 @@ use crate::hal;
 /// Turns this process into a worker, if it was started as one for an [`Isolation::Process`](crate::Isolation) context.
 ///
 /// Call it first thing in `main`. In a worker it never returns; otherwise it does nothing.
+///
+/// ```standalone_crate
+/// # use ctxrt::{Device, ErrorKind, Isolation};
+/// fn main() -> ctxrt::Result<()> {
+///     ctxrt::serve_if_worker();
+/// #   if !cfg!(target_os = "linux") { return Ok(()); }
+///     let context = Device::best()?.context().isolation(Isolation::Process).build()?;
+///     context.abort()?;
+///     assert_eq!(context.synchronize().unwrap_err().kind(), ErrorKind::Aborted);
+///     Ok(())
+/// }
+/// ```
 pub fn serve_if_worker() {
     #[cfg(feature = "process")]
     ctxrt_worker::serve_if_worker(crate::backend::open_in_worker);

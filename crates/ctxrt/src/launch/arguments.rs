@@ -74,10 +74,47 @@ mod sealed {
 }
 
 /// A struct or an array that a kernel takes by value.
+///
+/// It also passes a scalar whose type is a generic `T: Pod`. A `Pod` has no padding, so give any that the C struct has
+/// a field of its own.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// # use ctxrt::{ByValue, Launch};
+/// # let context = ctxrt::Device::best()?.context().build()?;
+/// # let saxpy = context.load_module(include_bytes!("../../examples/saxpy.ptx"))?.kernel("saxpy")?;
+/// # let stream = context.default_stream();
+/// #[derive(Clone, Copy, ctxrt::Pod, ctxrt::Zeroable)]
+/// #[bytemuck(crate = "ctxrt")] // not needed where `bytemuck` is a dependency
+/// #[repr(C)]
+/// struct Scale {
+///     factor: f32,
+/// }
+///
+/// let (x, mut y) = (stream.upload(&[3.0f32])?, stream.zeros::<f32>(1)?);
+/// // SAFETY: saxpy takes one float in that place, reads one of x and updates one of y.
+/// unsafe { stream.launch(&saxpy, Launch::linear(1, 32), (1, ByValue(Scale { factor: 2.0 }), &x, &mut y)) }?;
+/// assert_eq!(stream.download(&y)?, [6.0]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ByValue<T>(pub T);
 
 /// A buffer that the work uses without getting it as a parameter: through a table of pointers, say, or as a global.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// # use ctxrt::{Declared, Launch};
+/// # let context = ctxrt::Device::best()?.context().build()?;
+/// # let saxpy = context.load_module(include_bytes!("../../examples/saxpy.ptx"))?.kernel("saxpy")?;
+/// # let stream = context.default_stream();
+/// let (x, mut y) = (stream.upload(&[3.0f32])?, stream.zeros::<f32>(1)?);
+/// let arguments = (1, 2.0f32, x.address(), &mut y, Declared(&x));
+/// // SAFETY: saxpy reads one float of x, which is declared, and updates one of y.
+/// unsafe { stream.launch(&saxpy, Launch::linear(1, 32), arguments) }?;
+/// assert_eq!(stream.download(&y)?, [6.0]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Declared<A>(pub A);
 

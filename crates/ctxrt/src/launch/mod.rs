@@ -68,6 +68,22 @@ impl Stream {
     /// The shape is checked against the device and the kernel first, and so are the arguments' number and sizes where
     /// the device knows the kernel's signature.
     ///
+    /// Their types are not checked: `2` is an `i32`, and a kernel that takes a `float` would read its bits.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// # use ctxrt::Launch;
+    /// # let context = ctxrt::Device::best()?.context().build()?;
+    /// # let saxpy = context.load_module(include_bytes!("../../examples/saxpy.ptx"))?.kernel("saxpy")?;
+    /// # let stream = context.default_stream();
+    /// // saxpy(int n, float a, const float *x, float *y)
+    /// let (x, mut y) = (stream.upload(&[1.0f32, 2.0])?, stream.zeros::<f32>(2)?);
+    /// // SAFETY: saxpy reads two floats of x and updates two of y.
+    /// unsafe { stream.launch(&saxpy, Launch::linear(x.len(), 256), (x.len() as i32, 3.0f32, &x, &mut y)) }?;
+    /// assert_eq!(stream.download(&y)?, [3.0, 6.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Safety
     /// The kernel must stay within its buffers, write only those passed as writes, and reach other memory only if that
     /// is [declared](Declared) or otherwise kept alive and ordered. The arguments must have the types that it expects.
@@ -83,6 +99,8 @@ impl Stream {
     /// each sequence of kernels that it has seen twice (17 times, for one or two kernels), up to 128, and patches what
     /// changed. Results and errors are those of plain launches. A launch may be held back until `f` returns, or until
     /// anything waits for it.
+    ///
+    /// For an error type of your own, nest the results: `stream.batch(|| Ok(step()))??`.
     ///
     /// ```
     /// # use ctxrt::{Device, Launch};

@@ -116,6 +116,15 @@ impl<T> Buffer<T> {
     ///
     /// The memory is freed, and stops counting towards the limit, when all parts have been dropped.
     /// A buffer that a graph or a module also holds gives `Busy`.
+    ///
+    /// ```
+    /// # fn main() -> ctxrt::Result<()> {
+    /// let stream = ctxrt::Device::best()?.default_context()?.default_stream();
+    /// let mut head = stream.upload(&[1, 2, 3])?;
+    /// let tail = head.split_off(1)?;
+    /// assert_eq!((stream.download(&head)?, stream.download(&tail)?), (vec![1], vec![2, 3]));
+    /// # Ok(()) }
+    /// ```
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         let allowed = self.context().tenant().check().and_then(|()| match Arc::strong_count(&self.region) {
             _ if at > self.len => invalid(format!("cannot split {} elements at {at}", self.len)),

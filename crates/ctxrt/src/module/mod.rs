@@ -30,6 +30,15 @@ const MAX_MODULES: usize = 4096;
 /// Its kernels run on the streams of any context of its device, until the context that loaded it is closed. Code is
 /// cached by content, so loading the same bytes again is cheap. A module with globals gets its own copy of them at each
 /// load, and a further one in each other driver context (`Native` or `Process`) that it runs in.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// let context = ctxrt::Device::best()?.context().build()?;
+/// let module = context.load_module(include_bytes!("../../examples/saxpy.ptx"))?;
+/// assert_eq!(module.kernel("saxpy")?.name(), "saxpy");
+/// assert_eq!(module.kernel("daxpy").unwrap_err().kind(), ctxrt::ErrorKind::NotFound);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Module(Arc<Inner>);
 

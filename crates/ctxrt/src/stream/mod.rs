@@ -22,6 +22,17 @@ use crate::{Context, ErrorKind, Priority, Result, deadline_in, hal};
 ///
 /// Calls queue work and return; [`synchronize`](Self::synchronize), a download or a callback sees it end. Clones are
 /// the same stream, and any thread can use one. Dropping the last does not wait, and the queued work still runs.
+///
+/// ```
+/// # fn main() -> ctxrt::Result<()> {
+/// let context = ctxrt::Device::best()?.context().build()?;
+/// let stream = context.create_stream()?;
+/// let source = stream.upload(&[1u32, 2])?;
+/// let mut target = stream.zeros::<u32>(3)?;
+/// stream.copy(target.slice_mut(1..)?, &source)?;
+/// assert_eq!(stream.download(&target)?, [0, 1, 2]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Stream {
     pub(crate) queue: Arc<Queue>,
@@ -132,6 +143,12 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
+
+impl std::hash::Hash for Stream {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.queue.id.hash(state);
+    }
+}
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
