@@ -81,7 +81,7 @@ fn row_12_a_failed_driver_call_leaves_nothing_behind() -> Outcome {
 }
 
 fn row_12_a_refused_creation_leaves_nothing_behind() -> Outcome {
-    let tenant = tenant()?;
+    let tenant = own_tenant("refused")?;
     let before = tenant.context.memory_usage();
     fails(tenant.stream.zeros::<u8>(1 << 50), OutOfMemory, &[]);
     fails(tenant.context.load_module("nonsense"), InvalidModule, &[]);

@@ -19,7 +19,8 @@ fn row_10_handles_drop_in_any_order_on_any_thread() -> Outcome {
     // Of the 120 orders. A worker takes long to start.
     let stride = if uses_worker() { 37 } else { 1 };
     let drop_in_order = |isolation, mut order: usize| -> Outcome {
-        let witness = device().context().build()?.default_stream();
+        let beside = if isolation == Isolation::Native { isolation } else { Isolation::Shared };
+        let witness = device().context().isolation(beside).build()?.default_stream();
         let mut result = witness.zeros::<u32>(16)?;
         let tenant = tenant_with(isolation, "dropped")?.with_new_stream()?;
         let buffer = tenant.stream.upload(&[order as u32; 16])?;
@@ -40,14 +41,15 @@ fn row_10_handles_drop_in_any_order_on_any_thread() -> Outcome {
         assert_eq!(witness.download(&result)?, [wanted; 16]);
         Ok(())
     };
+    if let Some(control) = cuda_stand_in().filter(|_| !uses_worker()) {
+        // Pools go with a native context, so whatever stays is a leak.
+        let before = control.live();
+        (0..120).step_by(7).try_for_each(|order| drop_in_order(Isolation::Native, order))?;
+        eventually("the driver has nothing left", || control.live() == before);
+    }
     let plain = if uses_worker() { Isolation::Process } else { Isolation::Shared };
     (0..120).step_by(stride).try_for_each(|order| drop_in_order(plain, order))?;
     eventually("no worker is left", || workers().is_empty());
-    if stand_in().is_some() && device().backend() == Backend::Cuda && !uses_worker() {
-        // A context of its own keeps no pools, so whatever stays is a leak.
-        (0..120).step_by(7).try_for_each(|order| drop_in_order(Isolation::Native, order))?;
-        eventually("no native context is left", || CudaControl::load().live().contexts == 0);
-    }
     Ok(())
 }
 

@@ -77,7 +77,7 @@ fn row_19_health_finds_a_fault_that_nobody_waited_for() -> Outcome {
 
 fn row_21_a_forked_child_gets_a_named_error() -> Outcome {
     let tenant = own_tenant("parent")?.with_new_stream()?;
-    let counted = (stand_in().is_some() && device().backend() == Backend::Cuda).then(CudaControl::load);
+    let counted = cuda_stand_in();
     let (device, data, pinned) = (device(), tenant.stream.upload(&[1u32, 2])?, tenant.context.pinned::<u8>(1)?);
     let (event, mut future) = (tenant.stream.record_timed_event()?, tenant.stream.download_async(&data));
     let (graph, scope) = (tenant.context.record(|_| Ok(()))?, tenant.context.enter()?);

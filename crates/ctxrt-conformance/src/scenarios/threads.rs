@@ -83,8 +83,8 @@ fn row_04_many_threads_make_the_first_call() -> Outcome {
         Ok(Device::best()?.default_context()?)
     })?;
     assert!(defaults.iter().all(|default| *default == defaults[0]));
-    if stand_in().is_some() && device().backend() == Backend::Cuda {
-        assert_eq!(["cuInit", "cuDevicePrimaryCtxRetain"].map(|name| CudaControl::load().calls(name)), [1, 1]);
+    if let Some(control) = cuda_stand_in() {
+        assert_eq!(["cuInit", "cuDevicePrimaryCtxRetain"].map(|name| control.calls(name)), [1, 1]);
     }
     Ok(())
 }

@@ -154,6 +154,10 @@ pub fn poll_once<F: Future + Unpin>(future: &mut F) -> std::task::Poll<F::Output
     std::pin::Pin::new(future).poll(&mut std::task::Context::from_waker(std::task::Waker::noop()))
 }
 
+pub fn cuda_stand_in() -> Option<CudaControl> {
+    (stand_in() == Some(crate::target::StandIn::Cuda)).then(CudaControl::load)
+}
+
 /// What must hold after every test.
 pub fn check_after_test() -> Outcome {
     check_kept_tenant()?;
