@@ -30,6 +30,8 @@ pub const BLUNT_LIES: [(&[u8], &str); 4] = [
 pub const OTHER_RELEASE: u64 = u64::MAX;
 /// This seed tells the truth, except that every allocation is at address 0.
 pub const NULL_ADDRESSES: u64 = u64::MAX - 1;
+/// This seed tells the truth, except that every allocation is at one address.
+pub const ONE_ADDRESS: u64 = u64::MAX - 2;
 /// Bytes of a report's tag, ticket and length, after which a lie can be believed.
 const ENVELOPE: usize = 17;
 
@@ -42,7 +44,7 @@ pub fn main(seed: u64) -> ! {
     let mut child = command.args(std::env::args_os().skip(1)).stdin(OwnedFd::from(theirs)).spawn().unwrap();
     drop(command);
     let mut random = Rng::with_seed(seed);
-    let scribbles = ((BLUNT_LIES.len() as u64..NULL_ADDRESSES).contains(&seed) && random.bool()).then(|| random.fork());
+    let scribbles = ((BLUNT_LIES.len() as u64..ONE_ADDRESS).contains(&seed) && random.bool()).then(|| random.fork());
     let spoils_answers = scribbles.is_none();
     std::thread::scope(|scope| {
         scope.spawn(|| pass_requests(&parent, &worker, scribbles));
@@ -71,9 +73,11 @@ fn pass_reports(
             parent.write_all(lie)?;
             continue;
         }
-        if seed == NULL_ADDRESSES {
+        if matches!(seed, NULL_ADDRESSES | ONE_ADDRESS) {
             // A success, and one 8-byte value.
-            body.get_mut(ENVELOPE + 1..).filter(|value| value.len() == 8).unwrap_or_default().fill(0);
+            if let Some(value) = body.get_mut(ENVELOPE + 1..).filter(|value| value.len() == 8) {
+                value.copy_from_slice(&(u64::from(seed == ONE_ADDRESS) << 32).to_ne_bytes());
+            }
         } else if let Some(random) = &mut random
             && random.u32(..6) == 0
         {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ctxrt::{Context, Device, ErrorKind, Result};
 
-use super::liar::{BLUNT_LIES, NAME, NULL_ADDRESSES, OTHER_RELEASE};
+use super::liar::{BLUNT_LIES, NAME, NULL_ADDRESSES, ONE_ADDRESS, OTHER_RELEASE};
 use super::processes::Alias;
 use super::seed;
 use super::tenant::{Tenant, assert_fails, isolated};
@@ -23,6 +23,18 @@ pub fn a_broken_protocol_is_an_error() {
     assert_fails(build(OTHER_RELEASE), ErrorKind::Unsupported, "greeting differs");
     let stream = build(NULL_ADDRESSES).unwrap().default_stream();
     assert_fails(stream.zeros::<u8>(1), ErrorKind::DeviceFault, "an impossible address");
+}
+
+/// The cache knows its blocks by their addresses, and would unmap the first when it was given the second.
+pub fn an_address_given_twice_is_an_error() {
+    const BYTES: usize = 8 << 20;
+    let context = build(ONE_ADDRESS).unwrap();
+    let first = context.pinned::<u8>(BYTES).unwrap();
+    let second = context.pinned::<u8>(BYTES);
+    if let Ok(bytes) = first.read() {
+        assert_eq!(bytes[BYTES - 1], 0);
+    }
+    assert_fails(second, ErrorKind::DeviceFault, "an address that is in use");
 }
 
 /// Any outcome is fine but a crash, a panic, a hang or a leak.

@@ -57,6 +57,7 @@ const CPU_SCENARIOS: &[Role] = roles![
     hangs::abort_ends_a_close_that_waits,
     hangs::dropping_a_hung_context_ends_its_worker,
     lies::a_broken_protocol_is_an_error,
+    lies::an_address_given_twice_is_an_error,
     lies::seeded_lies_harm_only_their_context,
     spares::a_spare_goes_with_its_device,
     starting::running_out_of_descriptors_leaves_nothing,

@@ -2,7 +2,7 @@
 //!
 //! A stream's id is its address in this process. Every other id is the worker's, and only ever goes back to it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,8 +31,8 @@ pub(super) struct RemoteContext {
     capabilities: Capabilities,
     managed_memory: bool,
     wait_policy: Option<WaitPolicy>,
-    /// Host memory, by its address in this process.
-    mappings: Mutex<HashMap<usize, Mapping>>,
+    /// By address: the end of each, and its mapping if it is host memory.
+    allocations: Mutex<BTreeMap<u64, (u64, Option<Mapping>)>>,
 }
 
 impl RemoteContext {
@@ -46,7 +46,8 @@ impl RemoteContext {
             }
             _ => error,
         })?;
-        Ok(Self { owner, capabilities, managed_memory, wait_policy: settings.wait_policy, mappings: Mutex::default() })
+        let wait_policy = settings.wait_policy;
+        Ok(Self { owner, capabilities, managed_memory, wait_policy, allocations: Mutex::default() })
     }
 
     fn link(&self) -> &Link {
@@ -163,18 +164,24 @@ unsafe impl Context for RemoteContext {
         };
         self.check_range(address, bytes, self.capabilities.alignment)?;
         let host_address = mapping.as_ref().map_or(0, Mapping::address);
-        self.mappings.lock().extend(mapping.map(|mapping| (host_address, mapping)));
+        let (end, mut allocations) = (address + bytes as u64, self.allocations.lock());
+        // The core tells allocations apart by address, and would free one that is in use in place of another.
+        if allocations.range(..end).next_back().is_some_and(|(_, (other_end, _))| *other_end > address) {
+            drop(allocations);
+            return Err(self.link().violation("an address that is in use"));
+        }
+        allocations.insert(address, (end, mapping));
         Ok(Allocation { kind, address, host_address, bytes })
     }
 
     unsafe fn free(&self, allocation: Allocation) {
+        // First, because the worker may give the address out again at once.
+        let _mapping = self.allocations.lock().remove(&allocation.address);
         if self.capabilities.suballocation {
             self.destroy(Request::Free { allocation });
         } else {
             self.link().post(Request::Free { allocation });
         }
-        let mapping = self.mappings.lock().remove(&allocation.host_address);
-        drop(mapping);
     }
 
     fn memory_info(&self) -> Result<(usize, usize)> {
