@@ -43,6 +43,20 @@ pub fn every_kind_of_work_crosses() {
     assert!(local.download(&last).unwrap() == values);
 }
 
+pub fn work_is_never_seen_to_end_before_what_it_waited_for() {
+    let (first, _) = Tenant::isolated();
+    let tenants = [first.on_new_stream().unwrap(), first];
+    let mut total = tenants[0].stream.zeros(1).unwrap();
+    for round in 0..1000 {
+        let ends = [0, 1, 0, 1].map(|turn| {
+            tenants[turn].add(&mut total, 1).unwrap();
+            tenants[turn].stream.record_event().unwrap()
+        });
+        ends[3].synchronize().unwrap();
+        assert!(ends.iter().all(|end| end.query().unwrap()), "in round {round}");
+    }
+}
+
 pub fn errors_cross_and_break_nothing() {
     let tenant = Tenant::new(&isolated().memory_limit(1 << 20).build().unwrap()).unwrap();
     let (context, stream) = (&tenant.context, &tenant.stream);

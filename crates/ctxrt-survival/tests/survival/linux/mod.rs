@@ -35,6 +35,7 @@ const SCENARIOS: &[Role] = roles![
     faults::a_kill_during_the_start_is_an_error,
     faults::a_host_guard_outlives_the_worker,
     forwarding::every_kind_of_work_crosses,
+    forwarding::work_is_never_seen_to_end_before_what_it_waited_for,
     forwarding::errors_cross_and_break_nothing,
     forwarding::kernel_output_is_not_lost,
     hangs::a_deadline_can_be_moved_and_cancelled,

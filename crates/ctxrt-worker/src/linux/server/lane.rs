@@ -3,6 +3,7 @@
 //! It never waits for the device, since more records may arrive meanwhile. It polls instead, less and less often, and
 //! leaves long work to the [`Watcher`](super::watcher::Watcher).
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -30,11 +31,18 @@ pub(super) struct Lane {
     submitted: AtomicU64,
     /// Wakes lanes that wait for `submitted` to rise.
     submission: (Mutex<()>, Condvar),
-    /// The lanes that this one has waited for, and their numbers.
-    awaited: Mutex<Vec<(Weak<Lane>, u64)>>,
+    /// Oldest first.
+    waits: Mutex<VecDeque<Wait>>,
     closed: AtomicBool,
     /// Whether the watcher has it.
     pub watched: AtomicBool,
+}
+
+/// Work of another lane that ends before every number of this one above `after`.
+struct Wait {
+    after: u64,
+    lane: Weak<Lane>,
+    number: u64,
 }
 
 impl Lane {
@@ -48,7 +56,7 @@ impl Lane {
             channel,
             submitted: AtomicU64::new(0),
             submission: Default::default(),
-            awaited: Mutex::default(),
+            waits: Mutex::default(),
             closed: AtomicBool::new(false),
             watched: AtomicBool::new(false),
         });
@@ -111,13 +119,27 @@ impl Lane {
             return self.server.fail(error);
         }
         // A parent that sees this work ended expects to find the work that it waited for ended too.
-        let mut awaited = std::mem::take(&mut *self.awaited.lock());
-        awaited.retain(|(lane, number)| {
-            lane.upgrade().inspect(|lane| lane.refresh()).is_some_and(|lane| lane.ended() < *number)
-        });
-        self.awaited.lock().append(&mut awaited);
+        // Each step goes back in time, so lanes that wait for each other in turn make no cycle.
+        while let Some((lane, number)) = self.unpublished_wait(ended) {
+            lane.publish(number);
+            if self.server.has_failed() {
+                return;
+            }
+        }
         self.channel.header().ended.0.fetch_max(ended, Ordering::AcqRel);
         self.channel.header().progress.ring();
+    }
+
+    /// The oldest work that `number` waited for and whose end the parent cannot see yet. Forgets the waits before it.
+    fn unpublished_wait(&self, number: u64) -> Option<(Arc<Self>, u64)> {
+        let mut waits = self.waits.lock();
+        loop {
+            let wait = waits.front()?;
+            if let Some(lane) = wait.lane.upgrade().filter(|lane| lane.ended() < wait.number) {
+                return (wait.after < number).then_some((lane, wait.number));
+            }
+            waits.pop_front();
+        }
     }
 
     fn run(self: Arc<Self>) {
@@ -200,10 +222,9 @@ impl Lane {
         // A stream is destroyed only after its work has ended.
         let Some(other) = self.server.lanes.lock().get(&key).cloned() else { return Ok(()) };
         other.submission.1.wait_while(&mut other.submission.0.lock(), |()| other.submitted() < number);
-        let mut awaited = self.awaited.lock();
-        awaited.retain(|(lane, _)| lane.strong_count() > 0 && lane.as_ptr() != Arc::as_ptr(&other));
-        awaited.push((Arc::downgrade(&other), number));
-        drop(awaited);
+        // Keeps the list short on a stream that is never idle, and so publishes nothing.
+        self.unpublished_wait(0);
+        self.waits.lock().push_back(Wait { after: self.submitted(), lane: Arc::downgrade(&other), number });
         // SAFETY: both streams live as long as their lanes, and the number was submitted.
         unsafe { self.server.context.wait_on_device(self.stream, other.stream, number) }
     }
