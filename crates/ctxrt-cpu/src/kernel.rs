@@ -12,7 +12,7 @@ use crate::memory::Origin;
 use crate::module::{LoadedKernel, setup_error};
 use crate::races::{self, Access};
 use crate::stream::Stream;
-use crate::tenant::Tenant;
+use crate::tenant::{Tenant, write_unlocked};
 
 /// What a context's kernels can hold from `malloc`: CUDA's default.
 const HEAP_BYTES: usize = 8 << 20;
@@ -145,7 +145,7 @@ unsafe impl Host for Tenant {
     }
 
     fn report_assertions(&self, lines: &str) {
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), lines.as_bytes());
+        write_unlocked(std::io::stderr(), lines.as_bytes());
     }
 
     fn allocate(&self, bytes: u64) -> u64 {

@@ -72,9 +72,25 @@ impl Tenant {
 
 fn write_out(printed: &mut Vec<u8>) {
     if !printed.is_empty() {
-        let mut stdout = std::io::stdout().lock();
-        // As with C's `printf`, a closed standard output is no failure of the kernel.
-        let _ = stdout.write_all(printed).and_then(|()| stdout.flush());
+        // A long write goes out in parts, between which another context's must not come.
+        static WRITING: Mutex<()> = Mutex::new(());
+        let _writing = WRITING.lock();
+        write_unlocked(std::io::stdout(), printed);
         printed.clear();
     }
+}
+
+/// Writes to a standard stream without its lock, which a thread that waits for the kernel may hold. As with C's
+/// `printf`, a closed stream is no failure of the kernel.
+#[cfg(unix)]
+pub(crate) fn write_unlocked(stream: impl std::os::fd::AsRawFd, text: &[u8]) {
+    use std::os::fd::FromRawFd;
+    // SAFETY: the standard descriptors last as long as the process, and this file never closes its own.
+    let mut file = std::mem::ManuallyDrop::new(unsafe { std::fs::File::from_raw_fd(stream.as_raw_fd()) });
+    let _ = file.write_all(text);
+}
+
+#[cfg(not(unix))]
+pub(crate) fn write_unlocked(mut stream: impl Write, text: &[u8]) {
+    let _ = stream.write_all(text).and_then(|()| stream.flush());
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use ctxrt::{Device, ErrorKind, Launch};
+use ctxrt::{Device, ErrorKind, Isolation, Launch};
 
 use super::command_for;
-use super::tenant::{Tenant, assert_fails, isolated};
+use super::tenant::{Tenant, assert_fails, isolated, on_cpu};
 
 pub fn every_kind_of_work_crosses() {
     let ((tenant, _), (other, _)) = (Tenant::isolated(), Tenant::isolated());
@@ -80,7 +80,10 @@ pub fn kernel_output_is_not_lost() {
 
 /// A worker learns of the end of work by queries, as a timed wait does, and a driver's queries print nothing.
 pub fn printer() {
-    for builder in [isolated(), Device::best().unwrap().context()] {
+    // Programs hold this for their whole run, and the CPU device's own threads write out a buffer that is full.
+    let _console = std::io::stdout().lock();
+    let local = Device::best().unwrap().context();
+    for builder in [isolated(), if on_cpu() { local.isolation(Isolation::Native).printf_buffer(1) } else { local }] {
         let tenant = Tenant::new(&builder.build().unwrap()).unwrap();
         let kernel = tenant.add.module().kernel("greet").unwrap();
         // SAFETY: the kernel only prints.
