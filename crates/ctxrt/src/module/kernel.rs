@@ -37,7 +37,9 @@ pub(crate) struct Entry {
 }
 
 impl Module {
-    /// Looks up a kernel by its symbol, which is mangled unless it is `extern "C"`. `NotFound` lists those that the module has.
+    /// Looks up a kernel by its symbol, which is mangled unless it is `extern "C"`.
+    ///
+    /// `NotFound` lists those that the module has.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         self.context().call("looking up a kernel", || {
             let home = self.entry(&self.context().native()?, name)?;
