@@ -88,10 +88,7 @@ impl Native {
     #[inline(always)]
     pub fn call(self, call: impl Fn() -> Status) -> Result<Status> {
         let status = call();
-        match status.code {
-            code::INVALID_CONTEXT | code::CONTEXT_IS_DESTROYED | code::INVALID_HANDLE => self.call_bound(&call),
-            _ => Ok(status),
-        }
+        if status.code != code::SUCCESS && status.wants_context() { self.call_bound(&call) } else { Ok(status) }
     }
 
     #[cold]

@@ -99,17 +99,29 @@ impl Context {
         Ok(context)
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn queue(&self, stream: &Stream, command: &Command<'_>) -> Result<()> {
-        // SAFETY: the core passes only live ids, ranges inside live allocations, and launches that it has checked.
-        let status = unsafe {
+        // SAFETY: as in `queue_any`.
+        unsafe {
             match *command {
-                Command::Nothing => return Ok(()),
+                Command::Launch(ref launch) if launch::is_plain(launch) => launch::queue_plain(stream, launch),
+                Command::Copy { to, from, bytes } => self.memory.copy(stream, to, from, bytes),
+                _ => self.queue_any(stream, command),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn queue_any(&self, stream: &Stream, command: &Command<'_>) -> Result<()> {
+        // SAFETY: the core passes only live ids, ranges inside live allocations, and launches that it has checked.
+        unsafe {
+            match *command {
+                Command::Nothing => Ok(()),
                 Command::Launch(ref launch) => launch::described(launch, 0, |kernel| {
                     stream.enqueue(|raw| launch::queue(kernel, &launch.geometry, raw))
                 }),
-                Command::Copy { to, from, bytes } => return self.memory.copy(stream, to, from, bytes),
-                Command::Write { to, data } => return self.memory.write(stream, to, data),
+                Command::Copy { to, from, bytes } => self.memory.copy(stream, to, from, bytes),
+                Command::Write { to, data } => self.memory.write(stream, to, data),
                 Command::Fill { to, pattern, width, count } => stream.enqueue(|raw| match width {
                     1 => sys::cuMemsetD8Async(to.address, pattern as u8, count, raw),
                     2 => sys::cuMemsetD16Async(to.address, pattern as u16, count, raw),
@@ -118,8 +130,7 @@ impl Context {
                 Command::Timestamp(timer) => stream.enqueue(|raw| sys::cuEventRecord(timer.0 as Handle, raw)),
                 Command::Graph(graph) => stream.enqueue(|raw| object::<Graph>(graph.0).launch(raw)),
             }
-        };
-        status?.check()
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use ctxrt_hal::{ErrorKind, MemoryKind, Place, Result};
 
-use crate::memory::Memory;
+use crate::memory::{Memory, several_devices_used};
 use crate::stream::Stream;
 use crate::sys;
 
@@ -15,15 +15,24 @@ const RELAY_BYTES: usize = 1 << 20;
 impl Memory {
     /// # Safety
     /// Both ranges lie in live allocations, and nothing else queues work on the stream meanwhile.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(&self, stream: &Stream, to: Place, from: Place, bytes: usize) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            if several_devices_used() || (to.kind, from.kind) == (MemoryKind::Pinned, MemoryKind::Pinned) {
+                return self.copy_any(stream, to, from, bytes);
+            }
+            queue(stream, to.address, from.address, bytes)
+        }
+    }
+
+    #[cold]
+    unsafe fn copy_any(&self, stream: &Stream, to: Place, from: Place, bytes: usize) -> Result<()> {
         let (peers, kinds, to, from) = (self.peers(to, from)?, (to.kind, from.kind), to.address, from.address);
         // SAFETY: as the caller promises. The relay belongs to this stream, which orders its uses.
         unsafe {
             if let Some((to_context, from_context)) = peers {
-                return stream
-                    .enqueue(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw))?
-                    .check();
+                return stream.enqueue(|raw| sys::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, raw));
             }
             if kinds == (MemoryKind::Pinned, MemoryKind::Pinned)
                 && let Some(relay) = self.relay(stream)?
@@ -46,7 +55,7 @@ impl Memory {
         let first = relay.unwrap_or(to.address);
         // SAFETY: as the caller promises. The driver has read pageable memory when it returns.
         unsafe {
-            stream.enqueue(|raw| sys::cuMemcpyHtoDAsync(first, data.as_ptr(), data.len(), raw))?.check()?;
+            stream.enqueue(move |raw| sys::cuMemcpyHtoDAsync(first, data.as_ptr(), data.len(), raw))?;
             relay.map_or(Ok(()), |relay| queue(stream, to.address, relay, data.len()))
         }
     }
@@ -67,8 +76,8 @@ impl Memory {
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn queue(stream: &Stream, to: u64, from: u64, bytes: usize) -> Result<()> {
     // SAFETY: the caller's ranges lie in live allocations.
-    stream.enqueue(|raw| unsafe { sys::cuMemcpyAsync(to, from, bytes, raw) })?.check()
+    stream.enqueue(move |raw| unsafe { sys::cuMemcpyAsync(to, from, bytes, raw) })
 }

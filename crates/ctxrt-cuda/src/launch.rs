@@ -3,17 +3,59 @@
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
-use ctxrt_hal::{Dim3, Geometry, Launch, Parameter};
+use ctxrt_hal::{Dim3, Geometry, Launch, Parameter, Result};
 use smallvec::SmallVec;
 
 use crate::status::Status;
+use crate::stream::Stream;
 use crate::sys::{self, Handle, KernelNode, LaunchAttribute, LaunchConfig};
 
 /// Kernels with up to this many parameters launch with no heap allocation.
 const INLINE_PARAMETERS: usize = 256;
 
-/// Calls `call` with the driver's description of `launch`, whose pointers last for that call.
+/// The most parameters of a plain launch.
+const PLAIN_PARAMETERS: usize = 32;
+
+/// Whether the launch is of the usual kind, which has a short path.
 #[inline(always)]
+pub fn is_plain(launch: &Launch<'_>) -> bool {
+    let Geometry { cluster, cooperative, .. } = launch.geometry;
+    (1..=PLAIN_PARAMETERS).contains(&launch.parameters.len()) && cluster.is_none() && !cooperative
+}
+
+/// # Safety
+/// The launch [is plain](is_plain), and valid on this stream.
+#[inline(always)]
+pub unsafe fn queue_plain(stream: &Stream, launch: &Launch<'_>) -> Result<()> {
+    let mut values = [const { MaybeUninit::uninit() }; PLAIN_PARAMETERS];
+    for (value, parameter) in values.iter_mut().zip(launch.parameters) {
+        value.write(launch.arguments.as_ptr().wrapping_add(parameter.offset as usize));
+    }
+    let values = values.as_ptr().cast();
+    let queue = move |raw| {
+        let (Geometry { grid, block, shared_memory, .. }, kernel) = (&launch.geometry, launch.kernel.0 as Handle);
+        // SAFETY: as the caller promises, and `values` has an address for each parameter.
+        unsafe {
+            sys::cuLaunchKernel(
+                kernel,
+                grid.x,
+                grid.y,
+                grid.z,
+                block.x,
+                block.y,
+                block.z,
+                *shared_memory,
+                raw,
+                values,
+                null(),
+            )
+        }
+    };
+    stream.enqueue(queue)
+}
+
+/// Calls `call` with the driver's description of `launch`, whose pointers last for that call.
+#[inline]
 pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&KernelNode) -> T) -> T {
     let (arguments, size) = (launch.arguments.as_ptr(), launch.arguments.len());
     let address = |parameter: &Parameter| arguments.wrapping_add(parameter.offset as usize);
@@ -51,7 +93,6 @@ pub fn described<T>(launch: &Launch<'_>, context: Handle, call: impl FnOnce(&Ker
 
 /// # Safety
 /// The kernel and the stream are live, and the arguments are those that the kernel takes.
-#[inline(always)]
 pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) -> Status {
     let &KernelNode { function, grid, block, shared_memory, values, extra, .. } = kernel;
     if geometry.cluster.is_none() && !geometry.cooperative {
@@ -59,13 +100,6 @@ pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) ->
         // SAFETY: as the caller promises.
         return unsafe { sys::cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_memory, stream, values, extra) };
     }
-    // SAFETY: as the caller promises.
-    unsafe { queue_with_attributes(kernel, geometry, stream) }
-}
-
-#[inline(never)]
-unsafe fn queue_with_attributes(kernel: &KernelNode, geometry: &Geometry, stream: Handle) -> Status {
-    let &KernelNode { function, grid, block, shared_memory, values, extra, .. } = kernel;
     let cluster = geometry.cluster.map(|shape| LaunchAttribute::cluster(axes(shape)));
     let list: SmallVec<[_; 2]> =
         cluster.into_iter().chain(geometry.cooperative.then(LaunchAttribute::cooperative)).collect();

@@ -24,6 +24,11 @@ static OWNERS: RwLock<BTreeMap<u64, (usize, Handle)>> = RwLock::new(BTreeMap::ne
 /// Whether contexts have been opened on two devices. Until then no copy needs to ask where its memory lies.
 static SEVERAL_DEVICES_USED: AtomicBool = AtomicBool::new(false);
 
+#[inline]
+pub fn several_devices_used() -> bool {
+    SEVERAL_DEVICES_USED.load(Ordering::Relaxed)
+}
+
 pub struct Memory {
     native: Native,
     device: &'static Device,
@@ -157,13 +162,8 @@ impl Memory {
 
     /// The contexts of a copy's two ends, if one is on another device. Pool memory there is not mapped on this device,
     /// so only a peer copy reaches it.
-    #[inline]
     pub fn peers(&self, to: Place, from: Place) -> Result<Option<(Handle, Handle)>> {
-        if SEVERAL_DEVICES_USED.load(Ordering::Relaxed) { self.find_peers(to, from) } else { Ok(None) }
-    }
-
-    fn find_peers(&self, to: Place, from: Place) -> Result<Option<(Handle, Handle)>> {
-        if !(self.is_remote(to)? || self.is_remote(from)?) {
+        if !several_devices_used() || !(self.is_remote(to)? || self.is_remote(from)?) {
             return Ok(None);
         }
         let owners = OWNERS.read();

@@ -65,6 +65,12 @@ impl Status {
         if self.code == code::NOT_READY { Ok(false) } else { self.check().map(|()| true) }
     }
 
+    /// Whether the call may have failed only because its context was not current.
+    #[inline]
+    pub fn wants_context(self) -> bool {
+        matches!(self.code, code::INVALID_CONTEXT | code::CONTEXT_IS_DESTROYED | code::INVALID_HANDLE)
+    }
+
     /// For clean-up, which has nobody to report to. A fault is still latched.
     pub fn ignore(self) {
         let _ = self.check();

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::binding::{Native, Relaxed};
 use crate::graph::Graph;
 use crate::partition::Partition;
-use crate::status::{Status, output};
+use crate::status::{Status, code, output};
 use crate::sys::{self, Handle};
 use crate::throttle::Throttle;
 
@@ -89,13 +89,23 @@ impl Stream {
         self.native.call(|| call(self.raw))
     }
 
-    /// Makes a driver call that queues one command, once the stream has room for it.
-    #[inline]
-    pub fn enqueue(&self, call: impl Fn(Handle) -> Status) -> Result<Status> {
+    /// Makes a driver call that queues one command, once the stream has room for it. All but success is out of line.
+    #[inline(always)]
+    pub fn enqueue(&self, call: impl Fn(Handle) -> Status) -> Result<()> {
         if self.throttle.count() && !self.is_capturing() {
             self.throttle.checkpoint(self)?;
         }
-        self.call(call)
+        let first = (self.raw > sys::STREAM_LEGACY).then(|| call(self.raw));
+        if first.is_some_and(|status| status.code == code::SUCCESS) { Ok(()) } else { self.enqueue_again(first, call) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enqueue_again(&self, first: Option<Status>, call: impl Fn(Handle) -> Status) -> Result<()> {
+        match first {
+            Some(status) if !status.wants_context() => status.check(),
+            _ => self.native.call_bound(&|| call(self.raw))?.check(),
+        }
     }
 
     pub fn wait_for(&self, other: &Self, number: u64) -> Result<()> {
@@ -131,6 +141,7 @@ impl Stream {
     }
 
     /// Asks about, or waits for, the stream's work. A stream that is being captured has none.
+    #[inline]
     fn query(&self, call: unsafe fn(Handle) -> Status) -> Result<bool> {
         let capturing = self.capturing.read_recursive();
         if *capturing {

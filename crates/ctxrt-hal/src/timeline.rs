@@ -189,18 +189,22 @@ impl EventTimeline {
         }
     }
 
+    #[inline]
     fn advance(&self, number: u64) -> u64 {
         let before = self.ended.fetch_max(number, Ordering::AcqRel);
         let ended = before.max(number);
         // A mark that this misses in a race is recycled with the next one.
-        if self.marked.load(Ordering::Relaxed) <= before {
-            return ended;
+        if self.marked.load(Ordering::Relaxed) > before {
+            self.recycle_marks(ended);
         }
+        ended
+    }
+
+    fn recycle_marks(&self, ended: u64) {
         let mut marks = self.marks.lock();
         let passed = marks.pending.partition_point(|mark| mark.number <= ended);
         let Marks { pending, spare } = &mut *marks;
         spare.extend(pending.drain(..passed).map(|mark| mark.event));
-        ended
     }
 }
 

@@ -109,3 +109,9 @@ fn unique_id() -> u64 {
 fn deadline_in(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
 }
+
+/// Tells the compiler to lay out this path apart. The driver's code fills the instruction cache between two calls, so
+/// a launch costs by the cache lines that it runs through.
+#[cold]
+#[inline]
+fn rarely() {}

@@ -45,7 +45,14 @@ pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
             .against("plain launches", || passes(&mut bare, count, wait_each, sequence))
             .run()?;
     }
-    Ok(())
+    let singly = |lane: &mut Checked<OurLane<'_>>, pass: usize| {
+        (pass..pass + LAUNCHES).try_for_each(|step| stream.batch(|| Ok(lane.launch(step)))?)
+    };
+    bench
+        .row("graph/batch-one", "100 changing launches, each in a batch of its own")
+        .ours(|| passes(&mut ours, count / 3, false, singly))
+        .against("plain launches", || passes(&mut bare, count / 3, false, sequence))
+        .run()
 }
 
 fn replays(bench: &mut Bench, rig: &Rig) -> Result<()> {

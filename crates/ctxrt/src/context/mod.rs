@@ -194,7 +194,7 @@ impl Context {
     }
 
     /// Runs the body of a public call: refused once closed or faulted, waited for by `close`, and its error labelled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn call<T>(&self, operation: &'static str, body: impl FnOnce() -> hal::Result<T>) -> Result<T> {
         self.label(operation, self.tenant().pass().and_then(|_pass| body()))
     }
@@ -204,6 +204,7 @@ impl Context {
         result.map_err(|cause| self.error(operation, cause))
     }
 
+    #[cold]
     pub(crate) fn error(&self, operation: &'static str, cause: hal::Error) -> Error {
         Error::new(operation, Some(&self.tenant().name), cause)
     }

@@ -162,6 +162,22 @@ impl<'a> Args<'a> {
     }
 }
 
+/// An [`Args`] as plain slices. For a tuple the compiler knows where they lie.
+#[derive(Clone, Copy)]
+pub(super) struct ArgsView<'a> {
+    pub bytes: &'a [u8],
+    pub parameters: &'a [hal::Parameter],
+    pub uses: &'a [Use<'a>],
+    pub is_packed: bool,
+}
+
+impl<'a> From<&'a Args<'_>> for ArgsView<'a> {
+    #[inline(always)]
+    fn from(args: &'a Args<'_>) -> Self {
+        Self { bytes: &args.bytes, parameters: &args.parameters, uses: &args.uses, is_packed: args.is_packed }
+    }
+}
+
 impl fmt::Debug for Args<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Args").field("parameters", &self.parameters.len()).field("buffers", &self.uses.len()).finish()

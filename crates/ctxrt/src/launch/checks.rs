@@ -1,8 +1,9 @@
 //! What is checked before a launch is queued.
 
-use super::Args;
+use super::arguments::ArgsView;
 use crate::error::invalid;
 use crate::hal::{self, Geometry, Parameter};
+use crate::memory::Use;
 use crate::module::Entry;
 use crate::{Context, DeviceProperties, Dim3, ErrorKind, Kernel, KernelAttributes, MemoryKind};
 
@@ -32,7 +33,13 @@ impl Envelope {
     }
 
     #[inline(always)]
-    fn holds(&self, context: &Context, geometry: &Geometry, expected: Option<&[Parameter]>, args: &Args<'_>) -> bool {
+    fn holds(
+        &self,
+        context: &Context,
+        geometry: &Geometry,
+        expected: Option<&[Parameter]>,
+        args: &ArgsView<'_>,
+    ) -> bool {
         let within = |size: Dim3, limit: Dim3| {
             size.x.wrapping_sub(1) < limit.x && size.y.wrapping_sub(1) < limit.y && size.z.wrapping_sub(1) < limit.z
         };
@@ -44,10 +51,18 @@ impl Envelope {
             && !geometry.cooperative
             && !args.is_packed
             && args.bytes.len() <= self.max_argument_bytes
-            && expected.is_some_and(|expected| have_equal_sizes(expected, &args.parameters))
-            && args.uses.iter().all(|used| {
-                used.region.serves(context) && (self.takes_pinned || used.region.kind != MemoryKind::Pinned)
-            })
+            && expected.is_some_and(|expected| have_equal_sizes(expected, args.parameters))
+            && self.serves_all(context, args.uses)
+    }
+
+    #[inline(always)]
+    fn serves_all(&self, context: &Context, uses: &[Use<'_>]) -> bool {
+        for Use { region, .. } in uses {
+            if !region.serves(context) || (region.kind == MemoryKind::Pinned && !self.takes_pinned) {
+                return false;
+            }
+        }
+        true
     }
 }
 
@@ -57,7 +72,7 @@ pub fn check(
     kernel: &Kernel,
     entry: &Entry,
     geometry: &Geometry,
-    args: &Args<'_>,
+    args: &ArgsView<'_>,
 ) -> hal::Result<()> {
     if entry.envelope.holds(context, geometry, entry.info.parameters.as_deref(), args) {
         debug_assert!(check_closely(context, kernel, entry, geometry, args).is_ok());
@@ -66,13 +81,14 @@ pub fn check(
     check_closely(context, kernel, entry, geometry, args)
 }
 
+#[cold]
 #[inline(never)]
 fn check_closely(
     context: &Context,
     kernel: &Kernel,
     entry: &Entry,
     geometry: &Geometry,
-    args: &Args<'_>,
+    args: &ArgsView<'_>,
 ) -> hal::Result<()> {
     let device = context.device().properties();
     check_shape(device, &entry.info.attributes, geometry)
@@ -84,7 +100,7 @@ fn check_closely(
             }
             _ => error,
         })?;
-    for used in &args.uses {
+    for used in args.uses {
         used.region.check_user(context)?;
         if used.region.kind == MemoryKind::Pinned && !device.mapped_host_memory {
             return Err(
@@ -159,7 +175,7 @@ fn check_cooperative(context: &Context, kernel: &Kernel, entry: &Entry, geometry
     Ok(())
 }
 
-fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, args: &Args<'_>) -> hal::Result<()> {
+fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, args: &ArgsView<'_>) -> hal::Result<()> {
     let (bytes, limit) = (args.bytes.len(), device.max_argument_bytes as usize);
     if args.is_packed && !args.parameters.is_empty() {
         return invalid("values were pushed onto packed arguments, which take only declared uses");
@@ -174,9 +190,9 @@ fn check_arguments(device: &DeviceProperties, expected: Option<&[Parameter]>, ar
                 ));
             }
         }
-        Some(expected) if !have_equal_sizes(expected, &args.parameters) => {
-            let (wanted, given) = (describe(expected), describe(&args.parameters));
-            return invalid(format!("it takes {wanted}, and got {given}{}", first_misfit(expected, &args.parameters)));
+        Some(expected) if !have_equal_sizes(expected, args.parameters) => {
+            let (wanted, given) = (describe(expected), describe(args.parameters));
+            return invalid(format!("it takes {wanted}, and got {given}{}", first_misfit(expected, args.parameters)));
         }
         None if args.parameters.iter().any(|given| given.size == 0) => return invalid("an argument has no bytes"),
         _ => {}

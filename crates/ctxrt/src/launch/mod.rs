@@ -3,13 +3,14 @@
 mod arguments;
 mod checks;
 
+use arguments::ArgsView;
 pub use arguments::{Args, Argument, Arguments, ByValue, Declared};
 pub(crate) use checks::Envelope;
 
 use crate::hal::{self, Command};
-use crate::memory::Mode;
+use crate::memory::{Mode, Use};
 use crate::queue::Work;
-use crate::{Dim3, Kernel, Result, Stream};
+use crate::{Dim3, Kernel, Result, Stream, rarely};
 
 /// The shape of a launch.
 ///
@@ -89,7 +90,7 @@ impl Stream {
     /// is [declared](Declared) or otherwise kept alive and ordered. The arguments must have the types that it expects.
     #[inline]
     pub unsafe fn launch<'a>(&self, kernel: &Kernel, launch: Launch, arguments: impl Arguments<'a>) -> Result<()> {
-        arguments.with(|args| self.queue_launch(kernel, &launch, args))
+        arguments.with(|args| self.queue_launch(kernel, &launch, &args.into()))
     }
 
     /// Runs `f`, and queues the launches that it makes on this stream as graphs, which is several times faster for a
@@ -130,32 +131,36 @@ impl Stream {
         result.and_then(|value| context.label("launching a batch", context.tenant().health()).map(|()| value))
     }
 
-    fn queue_launch(&self, kernel: &Kernel, launch: &Launch, args: &Args<'_>) -> Result<()> {
+    fn queue_launch(&self, kernel: &Kernel, launch: &Launch, args: &ArgsView<'_>) -> Result<()> {
         let context = self.context();
         context.call("launching a kernel", || {
-            kernel.with_entry(context, |entry| {
-                checks::check(context, kernel, entry, &launch.geometry, args)?;
-                if launch.is_empty {
-                    return Ok(());
-                }
-                let mut declared = Vec::new();
-                if context.tenant().capabilities.checks_declared_uses {
-                    declared.extend(args.uses.iter().filter(|used| used.bytes > 0).map(|used| hal::DeclaredUse {
-                        address: used.region.address + used.offset as u64,
-                        bytes: used.bytes as u64,
-                        writes: used.mode != Mode::Read,
-                    }));
-                }
-                let commands = [Command::Launch(hal::Launch {
-                    kernel: entry.info.id,
-                    geometry: launch.geometry,
-                    arguments: &args.bytes,
-                    parameters: &args.parameters,
-                    uses: &declared,
-                })];
-                let code = Some((kernel.token(), entry.serial, kernel.name()));
-                self.queue.submit(Work { code, ..Work::new(&commands, &args.uses) }).map(drop)
-            })
+            let mut elsewhere = None;
+            let entry = kernel.entry(context, &mut elsewhere)?;
+            checks::check(context, kernel, entry, &launch.geometry, args)?;
+            if launch.is_empty {
+                rarely();
+                return Ok(());
+            }
+            let declared = context.tenant().capabilities.checks_declared_uses.then(|| declared_uses(args));
+            let commands = [Command::Launch(hal::Launch {
+                kernel: entry.info.id,
+                geometry: launch.geometry,
+                arguments: args.bytes,
+                parameters: args.parameters,
+                uses: declared.as_deref().unwrap_or_default(),
+            })];
+            let code = Some((kernel.token(), entry.serial, kernel.name()));
+            self.queue.submit(Work { code, ..Work::new(&commands, args.uses) }).map(drop)
         })
     }
+}
+
+#[cold]
+fn declared_uses(args: &ArgsView<'_>) -> Vec<hal::DeclaredUse> {
+    let declare = |used: &Use<'_>| hal::DeclaredUse {
+        address: used.region.address + used.offset as u64,
+        bytes: used.bytes as u64,
+        writes: used.mode != Mode::Read,
+    };
+    args.uses.iter().filter(|used| used.bytes > 0).map(declare).collect()
 }

@@ -125,7 +125,7 @@ impl Region {
     }
 
     /// Whether work on a stream of `user` may use it.
-    #[inline]
+    #[inline(always)]
     pub fn serves(&self, user: &Context) -> bool {
         self.tenant_id == user.tenant().id
             || (self.context.inner().is_default && self.context.tenant().native_id == user.tenant().native_id)
@@ -189,6 +189,7 @@ impl<'a> View<'a> {
     }
 
     /// At most `bytes`, from `offset` on.
+    #[inline]
     pub fn piece(self, offset: usize, bytes: usize) -> Self {
         Self { region: self.region, offset: self.offset + offset, bytes: bytes.min(self.bytes - offset) }
     }

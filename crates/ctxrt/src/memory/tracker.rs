@@ -58,6 +58,7 @@ pub struct Tracker {
 pub struct Claim<'a>(&'a Region, Mode);
 
 impl Users {
+    #[inline(never)]
     fn search(points: &[Point], queue: &Arc<Queue>) -> Result<usize, usize> {
         points.binary_search_by_key(&Arc::as_ptr(queue), |point| Arc::as_ptr(&point.queue))
     }
@@ -136,7 +137,14 @@ impl Tracker {
         let point = match mode {
             Mode::Unordered => None,
             Mode::Read => self.readers.get(queue),
-            Mode::Write => self.writer.as_mut().filter(|writer| own(writer) && self.readers.0.iter().all(own)),
+            Mode::Write => {
+                let read_only_here = match &*self.readers.0 {
+                    [] => true,
+                    [reader] => own(reader),
+                    _ => false,
+                };
+                self.writer.as_mut().filter(|writer| read_only_here && own(writer))
+            }
         };
         point.map(|point| &mut point.number)
     }

@@ -119,18 +119,20 @@ impl Kernel {
         &self.0.module.0.token
     }
 
-    /// Calls `f` with the kernel as `context` can run it.
-    #[inline]
-    pub(crate) fn with_entry<T>(&self, context: &Context, f: impl FnOnce(&Entry) -> hal::Result<T>) -> hal::Result<T> {
-        let elsewhere;
-        f(if self.0.home.native_id == context.tenant().native_id {
-            &self.0.home
-        } else {
-            elsewhere = self.entry_elsewhere(context)?;
-            &elsewhere
-        })
+    /// The kernel as `context` runs it. `elsewhere` keeps an entry of another native context than the module's.
+    #[inline(always)]
+    pub(crate) fn entry<'a>(
+        &'a self,
+        context: &Context,
+        elsewhere: &'a mut Option<Arc<Entry>>,
+    ) -> hal::Result<&'a Entry> {
+        if self.0.home.native_id == context.tenant().native_id {
+            return Ok(&self.0.home);
+        }
+        Ok(elsewhere.insert(self.entry_elsewhere(context)?))
     }
 
+    #[cold]
     fn entry_elsewhere(&self, context: &Context) -> hal::Result<Arc<Entry>> {
         let Inner { module, name, elsewhere, .. } = &*self.0;
         if let Some(entry) = elsewhere.read().iter().find(|entry| entry.native_id == context.tenant().native_id) {

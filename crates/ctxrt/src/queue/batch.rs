@@ -105,7 +105,12 @@ impl Queue {
     /// Releases the collected launches. A failure is kept in the context too: those calls have already returned `Ok`.
     #[inline]
     pub(super) fn flush_batch(self: &Arc<Self>, state: &mut State) -> hal::Result<()> {
-        if state.batch.is_empty() { Ok(()) } else { self.flush_collected(state) }
+        if state.batch.is_empty() {
+            Ok(())
+        } else {
+            crate::rarely();
+            self.flush_collected(state)
+        }
     }
 
     fn flush_collected(self: &Arc<Self>, state: &mut State) -> hal::Result<()> {

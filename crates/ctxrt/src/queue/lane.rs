@@ -89,10 +89,13 @@ impl Lane {
         self.has_unreported.store(true, Ordering::Release);
     }
 
+    #[inline]
     pub(super) fn take_report(&self, up_to: u64) -> hal::Result<()> {
-        if !self.has_unreported.load(Ordering::Acquire) {
-            return Ok(());
-        }
+        if self.has_unreported.load(Ordering::Acquire) { self.take_unreported(up_to) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn take_unreported(&self, up_to: u64) -> hal::Result<()> {
         let mut unreported = self.unreported.lock();
         let report = unreported.take_if(|(number, _)| *number <= up_to);
         self.has_unreported.store(unreported.is_some(), Ordering::Release);

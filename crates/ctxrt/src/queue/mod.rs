@@ -56,7 +56,7 @@ pub struct Queue {
     wanted: AtomicU64,
     /// The highest number that another queue has held its work for.
     awaited: AtomicU64,
-    /// The highest number that the back end has waited for, which flushes `printf`.
+    /// A recent number that the back end has waited for, which flushes `printf`.
     flushed: AtomicU64,
     failed_polls: AtomicU32,
     /// The thread that has a batch open, or 0.

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use super::held::Held;
 use super::{Point, Points, Queue, STRIDE, State, in_callback};
-use crate::error;
 use crate::hal::{self, Command};
 use crate::memory::{Admission, Mode, Region, Use};
+use crate::{error, rarely};
 
 /// How long to wait for another thread to finish the call that queues our dependency, before holding ours on the host.
 const RELEASE_PATIENCE: Duration = Duration::from_micros(100);
@@ -84,12 +84,13 @@ impl Queue {
                 return self.enqueue(&mut state, number, command, kernel).map(|()| number);
             }
         }
+        rarely();
         self.submit_in_general(&work)
     }
 
     /// Whether the module outlives whatever this queue issues, so that a launch need not touch its tracker, which all
     /// its users share. Not so if its context could close during the launch.
-    #[inline]
+    #[inline(always)]
     fn keeps_module(self: &Arc<Self>, state: &mut State, token: &Arc<Region>) -> bool {
         state.kept_modules.iter().any(|kept| kept.as_ptr() == Arc::as_ptr(token)) || self.keep_module(state, token)
     }
@@ -127,22 +128,25 @@ impl Queue {
             std::mem::forget(tracker);
             locked += 1;
         }
-        let repeats = locked == uses.len() && shared_again == shared.len();
-        if repeats {
-            self.issued.store(number, Ordering::Release);
+        let (uses, repeats) = (&uses[..locked], locked == uses.len() && shared_again == shared.len());
+        if !repeats {
+            rarely();
+            // SAFETY: the loop above forgot these trackers' guards.
+            uses.iter().for_each(|used| unsafe { used.region.tracker.force_unlock() });
+            return false;
         }
-        for (used, entry) in uses[..locked].iter().zip(&entries) {
+        self.issued.store(number, Ordering::Release);
+        for (used, entry) in uses.iter().zip(&entries) {
             // SAFETY: the loop above wrote this entry, which points into the tracker whose guard it forgot.
             unsafe {
-                if repeats {
-                    *entry.assume_init() = number;
-                }
+                *entry.assume_init() = number;
                 used.region.tracker.force_unlock();
             }
         }
-        repeats
+        true
     }
 
+    #[inline(never)]
     fn submit_in_general(self: &Arc<Self>, work: &Work<'_>) -> hal::Result<u64> {
         let mut regions = SmallVec::new();
         work.regions(&mut regions);
@@ -249,12 +253,14 @@ impl Queue {
     ) -> hal::Result<()> {
         let name = kernel.map(|(_, name)| name);
         if !state.held.is_empty() {
+            rarely();
             state.held.push_back(Held::command(number, command, name));
             return Ok(());
         }
         if let (Command::Launch(launch), Some((serial, _))) = (command, kernel)
             && self.batches(state, launch)
         {
+            rarely();
             return self.collect(state, number, serial, launch);
         }
         let flushed = self.flush_batch(state);
@@ -287,6 +293,7 @@ impl Queue {
         kernel: Option<&str>,
     ) -> hal::Result<()> {
         if self.wanted.load(Ordering::Relaxed) > state.marked {
+            rarely();
             // Only a help to watchers, and the next command tries again.
             let _ = self.mark_released(state);
         }
@@ -295,7 +302,10 @@ impl Queue {
         let submit = |number, command: &Command<'_>| unsafe { raw.native.hal.submit(raw.id, number, command) };
         match &mut state.track {
             None => submit(number, command),
-            Some(track) => track.time(self, raw, number, (command, kernel), submit),
+            Some(track) => {
+                rarely();
+                track.time(self, raw, number, (command, kernel), submit)
+            }
         }
     }
 

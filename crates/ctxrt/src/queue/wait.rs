@@ -24,12 +24,14 @@ impl Point {
     }
 
     /// Like `wait`, and kernels' `printf` output has been written by then.
+    #[inline]
     pub fn synchronize(&self, deadline: Option<Instant>) -> hal::Result<()> {
         self.flush(deadline)?;
         self.queue.outcome(self.number)
     }
 
     /// Like `synchronize`, but does not ask how the work went.
+    #[inline]
     pub fn flush(&self, deadline: Option<Instant>) -> hal::Result<()> {
         if self.queue.flushed.load(Ordering::Acquire) < self.number { self.block(deadline) } else { Ok(()) }
     }
@@ -52,14 +54,18 @@ impl Point {
     fn block(&self, deadline: Option<Instant>) -> hal::Result<()> {
         let Self { queue, number } = self;
         let _span = trace::Span::start(queue, "wait");
-        self.await_release(deadline)?;
+        if !queue.is_released(*number) {
+            crate::rarely();
+            self.await_release(deadline)?;
+        }
         let Ok(raw) = queue.raw() else { return queue.tenant.first_fault() };
         // SAFETY: `raw` keeps the stream alive, and the number has been released.
         queue.progress.advance(unsafe { raw.native.hal.wait(raw.id, *number, deadline) }?);
         if !self.has_ended() {
             return queue.tenant.fault.check().and_then(|()| timed_out());
         }
-        queue.flushed.fetch_max(*number, Ordering::Release);
+        // A race may lower it, which costs only a needless wait.
+        queue.flushed.store(*number, Ordering::Release);
         Ok(())
     }
 
@@ -126,6 +132,7 @@ impl Point {
 
 impl Queue {
     /// How the work up to `number` went, once it has ended or the context has faulted.
+    #[inline]
     pub fn outcome(&self, number: u64) -> hal::Result<()> {
         // The back end can report a command that it refused as ended a moment before that failure is kept.
         if !self.is_released(number) {

@@ -129,6 +129,12 @@ fn bytes_of<T: Pod>(data: &[T]) -> &[u8] {
     bytemuck::try_cast_slice(data).unwrap_or_default()
 }
 
+#[inline]
 fn check_lengths(to: usize, from: usize) -> hal::Result<()> {
-    if to == from { Ok(()) } else { invalid(format!("the source has {from} elements and the destination {to}")) }
+    if to == from { Ok(()) } else { unequal_lengths(to, from) }
+}
+
+#[cold]
+fn unequal_lengths(to: usize, from: usize) -> hal::Result<()> {
+    invalid(format!("the source has {from} elements and the destination {to}"))
 }
