@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 
 use super::Context;
@@ -12,12 +12,14 @@ use crate::error::fail;
 use crate::{Device, Error, ErrorKind, Result, hal, life};
 
 thread_local! {
-    static STACK: RefCell<Stack> = const { RefCell::new(Stack { entries: Vec::new(), pushes: 0 }) };
+    static STACK: RefCell<Stack> = const { RefCell::new(Stack { entries: Vec::new(), pushes: 0, recent: (0, Weak::new()) }) };
 }
 
 struct Stack {
     entries: Vec<Entry>,
     pushes: u64,
+    /// The context last entered, by id, and its lease. Upgrading this is cheaper than asking the context.
+    recent: (u64, Weak<Lease>),
 }
 
 struct Entry {
@@ -61,6 +63,17 @@ fn bind_native(lease: &Lease) -> hal::Result<Option<hal::Binding>> {
 }
 
 impl Stack {
+    #[inline]
+    fn lease_of(&mut self, context: &Context) -> Arc<Lease> {
+        let id = context.tenant().id;
+        let recent = if self.recent.0 == id { self.recent.1.upgrade() } else { None };
+        recent.unwrap_or_else(|| {
+            let lease = context.lease();
+            self.recent = (id, Arc::downgrade(&lease));
+            lease
+        })
+    }
+
     #[inline]
     fn push(&mut self, lease: Arc<Lease>, displaced: Option<hal::Binding>) -> u64 {
         self.pushes += 1;
@@ -124,8 +137,10 @@ impl Context {
     #[inline]
     pub fn enter(&self) -> Result<Scope> {
         let entered = self.tenant().check().and_then(|()| {
-            let lease = self.lease();
-            with_stack(|stack| bind_native(&lease).map(|displaced| stack.push(lease, displaced)))
+            with_stack(|stack| {
+                let lease = stack.lease_of(self);
+                bind_native(&lease).map(|displaced| stack.push(lease, displaced))
+            })
         });
         self.label("entering", entered).map(|id| Scope { id, _not_send: PhantomData })
     }
