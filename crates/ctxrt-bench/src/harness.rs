@@ -60,6 +60,12 @@ impl<'a> Race<'a> {
         self
     }
 
+    /// Bounds the rounds, for a row whose samples take seconds.
+    pub fn at_most(mut self, rounds: usize) -> Self {
+        self.rounds = self.rounds.min(rounds);
+        self
+    }
+
     /// Takes three times the rounds, for a row whose samples are short and whose ratio is near its target.
     pub fn fine(mut self) -> Self {
         self.rounds *= if self.bench.smoke { 1 } else { 3 };

@@ -9,7 +9,6 @@ pub struct Report {
     pub device: String,
     pub driver: String,
     pub cores: usize,
-    pub rounds: usize,
     pub rows: Vec<Row>,
 }
 
@@ -115,7 +114,7 @@ impl Row {
 
 impl Report {
     pub fn machine(&self) -> String {
-        format!("{}, CUDA {}, {} CPU cores, {} rounds", self.device, self.driver, self.cores, self.rounds)
+        format!("{}, CUDA {}, {} CPU cores", self.device, self.driver, self.cores)
     }
 
     /// The names of the copy sweep's series, and its sizes.

@@ -26,8 +26,8 @@ fn launches(bench: &mut Bench, rig: &Rig, context: &Context) -> Result<()> {
     let kernel = accumulate(context)?;
     let mut lanes = [OurLane::with_kernel(&kernel, context.default_stream(), None)?, rig.our_lane()?];
     for (name, work, target, bursts, launches) in [
-        ("process/launch", "Launch in a worker process", 0.9, 1, bench.scaled(16_000)),
-        ("process/wait", "Launch and synchronize in a worker process", 0.5, bench.scaled(1000), 1),
+        ("process/launch", "Launch in a worker process", 0.9, 1, bench.scaled(4000)),
+        ("process/wait", "Launch and synchronize in a worker process", 0.5, bench.scaled(300), 1),
     ] {
         let sample = |lane: &mut Checked<OurLane<'_>>| {
             let seconds = time(bursts * launches, || (0..bursts).try_for_each(|_| lane.burst(launches)))?;
@@ -68,6 +68,7 @@ fn recovery(bench: &mut Bench, builder: ContextBuilder) -> Result<()> {
     let (mut with_spare, mut without) = (first_result(&warm)?, first_result(&cold)?);
     bench
         .row("process/recovery", "From seeing a fault to the first result in a new context, with a warm spare")
+        .at_most(5)
         .ours(|| replace(&mut with_spare, &warm, pause))
         .against("no spare", || replace(&mut without, &cold, pause))
         .run()?;
