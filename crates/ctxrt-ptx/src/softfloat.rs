@@ -1,7 +1,8 @@
 //! Correctly rounded arithmetic in every format and rounding mode.
 //!
 //! The host offers only round-to-nearest on `f32` and `f64`. Here operands arrive as `f64`, which holds every narrower
-//! value exactly; the result is formed in 128 bits and rounded once.
+//! value exactly. A double's result is formed in 128 bits and rounded once. For a narrower format an `f64` result has
+//! more than twice the bits, so rounding a product, quotient or root twice does no harm.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rounding {
@@ -93,6 +94,19 @@ impl Exact {
     }
 }
 
+fn to_single(value: f64, rounding: Rounding) -> f32 {
+    let nearest = value as f32;
+    let (falls, rises) = match rounding {
+        Rounding::Zero => (value > 0.0, value < 0.0),
+        _ => (rounding == Rounding::Down, rounding == Rounding::Up),
+    };
+    match f64::from(nearest) {
+        above if above > value && falls => nearest.next_down(),
+        below if below < value && rises => nearest.next_up(),
+        _ => nearest,
+    }
+}
+
 impl Format {
     pub fn sign(self) -> u64 {
         1 << (self.exponent + self.fraction)
@@ -169,7 +183,7 @@ impl Format {
         match value {
             _ if self == F64 => value.to_bits() | u64::from(value.is_nan()) << 51,
             _ if value.is_nan() => self.nan(),
-            _ if self == F32 && rounding == Rounding::Nearest => (value as f32).to_bits().into(),
+            _ if self == F32 && rounding != Rounding::Away => to_single(value, rounding).to_bits().into(),
             _ if value.is_infinite() => self.overflow() | if value < 0.0 { self.sign() } else { 0 },
             _ => self.round(Exact::of(value), rounding),
         }
@@ -183,18 +197,26 @@ impl Format {
         if !(a.is_finite() && b.is_finite() && c.is_finite()) {
             return self.narrow(a.mul_add(b, c), rounding);
         }
+        // Narrower values have an exact product, and a sum that is rounded to odd can safely be rounded again.
+        let (product, sum) = (a * b, a * b + c);
+        if self != F64 && sum != 0.0 {
+            let share = sum - product;
+            let lost = (product - (sum - share)) + (c - share);
+            let odd = (sum.to_bits() - ((lost.to_bits() ^ sum.to_bits()) >> 63)) | 1;
+            return self.narrow(if lost == 0.0 { sum } else { f64::from_bits(odd) }, rounding);
+        }
         self.round(Exact::of(a).times(Exact::of(b)).plus(Exact::of(c), rounding), rounding)
     }
 
     pub fn multiply(self, a: f64, b: f64, rounding: Rounding) -> u64 {
-        if !(a.is_finite() && b.is_finite()) {
+        if self != F64 || !(a.is_finite() && b.is_finite()) {
             return self.narrow(a * b, rounding);
         }
         self.round(Exact::of(a).times(Exact::of(b)), rounding)
     }
 
     pub fn divide(self, a: f64, b: f64, rounding: Rounding) -> u64 {
-        if !(a.is_finite() && b.is_finite()) || a == 0.0 || b == 0.0 {
+        if self != F64 || !(a.is_finite() && b.is_finite()) || a == 0.0 || b == 0.0 {
             return self.narrow(a / b, rounding);
         }
         let (a, b) = (Exact::of(a).normalised(125), Exact::of(b).normalised(52));
@@ -203,7 +225,7 @@ impl Format {
     }
 
     pub fn square_root(self, a: f64, rounding: Rounding) -> u64 {
-        if !a.is_finite() || a <= 0.0 {
+        if self != F64 || !a.is_finite() || a <= 0.0 {
             return self.narrow(a.sqrt(), rounding);
         }
         let a = Exact::of(a).normalised(124);

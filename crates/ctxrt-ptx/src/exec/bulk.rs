@@ -47,19 +47,17 @@ struct Located<V> {
 struct Spread {
     base: *mut u8,
     offsets: [u32; LANES],
-    /// Whether the values of each half form an array.
-    dense: [bool; 2],
+    patterns: [Pattern; 2],
+    /// Whether an access has one value, so that adjacent accesses' values form an array.
+    single: bool,
 }
 
 impl<V: Half> Located<V> {
     #[inline(always)]
     fn spread(self, access: &Access) -> Spread {
-        let ([low, high], size, single) = (self.offsets, access.size.into(), access.count == 1);
-        let dense = [
-            single && Pattern::of(low, size) == Pattern::Adjacent,
-            single && Pattern::of(high, size) == Pattern::Adjacent,
-        ];
-        Spread { base: self.base, offsets: bytemuck::cast(self.offsets), dense }
+        let ([low, high], bytes) = (self.offsets, access.bytes() as u32);
+        let patterns = [Pattern::of(low, bytes), Pattern::of(high, bytes)];
+        Spread { base: self.base, offsets: bytemuck::cast(self.offsets), patterns, single: access.count == 1 }
     }
 
     /// The access must be of one word.
@@ -91,12 +89,13 @@ impl Spread {
     unsafe fn gather<T: Pod>(&self, index: usize) -> [T; LANES] {
         let half = |half: usize| {
             let (base, offsets) = (self.base.wrapping_add(index * size_of::<T>()), &halves(&self.offsets)[half]);
-            // SAFETY: each lane's bytes are valid, and a dense half's are together those of the array.
+            // SAFETY: each lane's bytes are valid, and adjacent values are together those of the array.
             unsafe {
-                if self.dense[half] {
-                    base.add(offsets[0] as usize).cast::<[T; HALF]>().read()
-                } else {
-                    gather_half(base, offsets)
+                let first = base.add(offsets[0] as usize).cast::<T>();
+                match self.patterns[half] {
+                    Pattern::Adjacent if self.single => first.cast::<[T; HALF]>().read(),
+                    Pattern::Same => [first.read(); HALF],
+                    _ => gather_half(base, offsets),
                 }
             }
         };
@@ -111,7 +110,7 @@ impl Spread {
             // SAFETY: as in `gather`.
             unsafe {
                 let at = |lane: usize| self.base.add(offsets[lane % HALF] as usize).cast::<T>().add(index);
-                if mask == WHOLE && self.dense[half] {
+                if mask == WHOLE && self.single && self.patterns[half] == Pattern::Adjacent {
                     at(0).cast::<[T; HALF]>().write(*values);
                 } else {
                     lanes(mask).for_each(|lane| at(lane).write(values[lane % HALF]));
@@ -217,7 +216,7 @@ impl Core<'_> {
             .is_ok()
         };
         let (mut from, mut to) = (spread.offsets[first_lane(mask)], spread.offsets[first_lane(mask)]);
-        let dense = spread.dense == [true; 2] && mask == u32::MAX;
+        let dense = spread.patterns == [Pattern::Adjacent; 2] && mask == u32::MAX;
         let (starts, length) = if dense { (1 | 1 << HALF, bytes * HALF as u32) } else { (mask, bytes) };
         for offset in lanes(starts).map(|lane| spread.offsets[lane]) {
             if !(from..=to).contains(&offset) {

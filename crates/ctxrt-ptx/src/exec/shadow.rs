@@ -19,6 +19,17 @@ const THREAD: Stamp = STRONG - 1;
 /// Stands for several threads that wrote the same value, which no order could tell apart.
 const MANY: Stamp = THREAD;
 
+/// For adjacent accesses of 1, 2, 4, 8 or 16 granules, the lane that each granule belongs to.
+static OWNERS: [[u32; HALF * HALF]; 5] = {
+    let (mut owners, mut index) = ([[0; HALF * HALF]; 5], 0);
+    while index < 5 * HALF * HALF {
+        let (shift, cell) = (index / (HALF * HALF), index % (HALF * HALF));
+        owners[shift][cell] = (cell >> shift) as u32;
+        index += 1;
+    }
+    owners
+};
+
 #[derive(Clone, Copy)]
 pub(super) enum Channel {
     /// Fences, atomics, `mbarrier`s and the cluster's barrier.
@@ -195,23 +206,43 @@ impl Shadow {
         writes: bool,
     ) -> bool {
         let (cell, stamp) = (((block + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
-        match Pattern::of(offsets, bytes) {
-            _ if mask != WHOLE || bytes != 1 << self.granule_shift => {}
-            Pattern::Adjacent if self.touch_adjacent::<V>(cell, stamp, writes).is_some() => return true,
-            Pattern::Same if !writes && self.writes[cell] < self.epoch => {
-                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, self.epoch);
-                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp + HALF as u32 - 1, self.epoch);
-                return true;
+        let cells = (bytes >> self.granule_shift) as usize;
+        let done = match Pattern::of(offsets, bytes) {
+            _ if mask != WHOLE => false,
+            Pattern::Adjacent => {
+                let (owners, mut part) = (&OWNERS[cells.trailing_zeros() as usize], 0);
+                while part < cells {
+                    let stamps = V::splat(stamp + owners[part * HALF]).add(V::load(&owners.as_chunks().0[0]));
+                    if self.touch_adjacent(cell + part * HALF, stamps, writes).is_none() {
+                        break;
+                    }
+                    part += 1;
+                }
+                part == cells
             }
-            _ => {}
-        }
-        self.touch_each(block, &offsets.lanes(), bytes, mask, thread, writes)
+            Pattern::Same if !writes => {
+                let mut old = true;
+                for cell in cell..cell + cells {
+                    old &= self.writes[cell] < self.epoch;
+                    note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, self.epoch);
+                    note_read(
+                        &mut self.first_reads[cell],
+                        &mut self.last_reads[cell],
+                        stamp + HALF as u32 - 1,
+                        self.epoch,
+                    );
+                }
+                old
+            }
+            _ => false,
+        };
+        done || self.touch_each(block, &offsets.lanes(), bytes, mask, thread, writes)
     }
 
-    /// Serves half a warp whose granules no other thread has touched in a conflicting way since the epoch.
+    /// Serves sixteen granules that no other thread has touched in a conflicting way since the epoch.
     #[inline(always)]
-    fn touch_adjacent<V: Half>(&mut self, cell: usize, stamp: Stamp, writes: bool) -> Option<()> {
-        let (epoch, stamps) = (V::splat(self.epoch), V::counting(stamp, 0));
+    fn touch_adjacent<V: Half>(&mut self, cell: usize, stamps: V, writes: bool) -> Option<()> {
+        let epoch = V::splat(self.epoch);
         let written = self.writes[cell..].first_chunk_mut()?;
         let firsts = self.first_reads[cell..].first_chunk_mut()?;
         let lasts = self.last_reads[cell..].first_chunk_mut()?;
@@ -239,6 +270,17 @@ impl Shadow {
         thread: u32,
         writes: bool,
     ) -> bool {
+        if !writes && bytes == 1 << self.granule_shift && mask == WHOLE {
+            let (shift, epoch, stamp, mut newest) = (self.granule_shift, self.epoch, self.now | thread, 0);
+            for (offset, stamp) in offsets.iter().zip(stamp..) {
+                let cell = ((block + offset) >> shift) as usize;
+                newest = newest.max(self.writes[cell]);
+                note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, epoch);
+            }
+            if newest < epoch {
+                return true;
+            }
+        }
         lanes(mask).all(|lane| {
             let touch = Touch { thread: thread + lane as u32, writes, strong: false, changes: true };
             self.touch(block + offsets[lane], bytes, touch).is_ok()

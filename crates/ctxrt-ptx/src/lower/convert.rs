@@ -1,6 +1,7 @@
 //! `cvt`.
 
 use super::float::Clamps;
+use super::narrow::{from_f16, to_bf16, to_f16};
 use super::operands::copy;
 use super::{Instruction, Reject, Result};
 use crate::parse::Operand;
@@ -13,6 +14,10 @@ use crate::types::{extend, saturate};
 fn native(to: Type, from: Type) -> Option<Lanewise> {
     Some(match (to, from) {
         (U32 | S32, U32 | S32) | (U64 | S64, U64 | S64) | (F32, F32) => copy(to),
+        (F32, F16) => lanewise!(|a: u32| from_f16(a)),
+        (F16, F32) => lanewise!(|a: f32| to_f16(a)),
+        (Bf16, F32) => lanewise!(|a: f32| to_bf16(a)),
+        (F64, F32) => lanewise!(|a: f32| f64::from(a)),
         (F32, Bf16) => lanewise!(|a: u32| a << 16),
         (U64 | S64, S32) => lanewise!(|a: i32| i64::from(a)),
         (U64 | S64, U32) => lanewise!(|a: u32| u64::from(a)),
@@ -48,6 +53,7 @@ impl Instruction<'_, '_> {
         if (rounding, integral, clamps) == (Rounding::Nearest, None, Clamps::default())
             && self.has_width(0, to)
             && self.has_width(1, from)
+            && self.modifiers.is_empty()
             && let Some(code) = native(to, from)
         {
             return self.vector(to, &[from], code);

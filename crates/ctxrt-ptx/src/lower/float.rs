@@ -1,6 +1,8 @@
 //! Floating-point arithmetic.
 
+use super::narrow::{flush, fma_f16, fma_flushed, sum_or_product_bf16};
 use super::{Instruction, Reject, Result};
+use crate::program::Action;
 use crate::simd::{Lanewise, lanewise};
 use crate::softfloat::{self, Format, Rounding};
 use crate::types::Type::{self, *};
@@ -83,6 +85,21 @@ fn native(opcode: &str, ty: Type) -> Option<Lanewise> {
     })
 }
 
+/// A fused multiply-add that also serves sums and products. A lone half ignores the upper result.
+fn fused(ty: Type, flushes: bool, arity: usize) -> Option<Lanewise> {
+    macro_rules! on_both_halves {
+        ($formula:ident) => {
+            lanewise!(|a: u32, b: u32, c: u32| $formula(a, b, c) | $formula(a >> 16, b >> 16, c >> 16) << 16)
+        };
+    }
+    match (ty, flushes, arity) {
+        (F32, true, _) => Some(lanewise!(|a: f32, b: f32, c: f32| fma_flushed(a, b, c))),
+        (F16 | F16x2, false, _) => Some(on_both_halves!(fma_f16)),
+        (Bf16 | Bf16x2, false, 2) => Some(on_both_halves!(sum_or_product_bf16)),
+        _ => None,
+    }
+}
+
 impl Instruction<'_, '_> {
     pub(super) fn clamps(&mut self) -> Clamps {
         Clamps { flushes: self.take("ftz"), saturates: self.take("sat"), relu: self.take("relu") }
@@ -106,6 +123,18 @@ impl Instruction<'_, '_> {
             && let Some(code) = native(self.opcode, ty)
         {
             return self.vector(ty, &[ty; 3][..arity], code);
+        }
+        if (rounding, clamps.saturates, clamps.relu) == (Rounding::Nearest, false, false) {
+            let code = match (self.opcode, ty, clamps.flushes) {
+                ("add" | "sub" | "mul" | "fma" | "mad", _, _) => fused(ty, clamps.flushes, arity),
+                ("rcp", F32, true) if approximate.is_some() => {
+                    return self.vector(ty, &[ty], lanewise!(|a: f32| flush(1.0 / flush(a))));
+                }
+                _ => None,
+            };
+            if let Some(code) = code {
+                return self.as_fma(ty, format, arity, code);
+            }
         }
         let compute: fn(Format, [f64; 3], Rounding) -> u64 = match self.opcode {
             "add" => |format, [a, b, _], rounding| format.fma(a, 1.0, b, rounding),
@@ -136,6 +165,19 @@ impl Instruction<'_, '_> {
             let inputs = [a, b, c].map(|bits| clamps.input(format, bits));
             clamps.output(format, |format| compute(format, inputs, rounding))
         })
+    }
+
+    fn as_fma(&mut self, ty: Type, format: Format, arity: usize, code: Lanewise) -> Result {
+        let (src, dst) = (self.sources(&[ty; 3][..arity])?, self.destination(0, ty)?);
+        let copies = if ty == F32 { 1 } else { 0x1_0001 };
+        let mut constant = |value| self.builder.constant(format.narrow(value, Rounding::Nearest) * copies, false);
+        let src = match self.opcode {
+            "add" => vec![src[0], constant(1.0)?, src[1]],
+            "sub" => vec![src[1], constant(-1.0)?, src[0]],
+            "mul" => vec![src[0], src[1], constant(-0.0)?],
+            _ => src,
+        };
+        self.emit(Action::Vector(code), &[dst], &src)
     }
 
     /// The first step of a double's reciprocal or root, which reads and writes only the upper word.

@@ -12,6 +12,7 @@ mod convert;
 mod float;
 mod integer;
 mod memory;
+mod narrow;
 mod operands;
 mod special;
 mod sync;
