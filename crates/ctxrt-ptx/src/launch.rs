@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use crate::parse::Layout;
 use crate::program::Program;
-use crate::types::SHARED_START;
+use crate::types::{SHARED_SPACING, SHARED_START};
 use crate::{Host, Instance, Kernel, SetupError, limits};
 
 /// The shape and settings of a launch. The default is one thread.
@@ -68,8 +68,8 @@ pub(crate) struct Job {
     pub clusters: [u32; 3],
     pub explicit_cluster: bool,
     pub block_threads: u32,
-    /// Static and dynamic shared memory, from `SHARED_START`.
-    pub shared_bytes: u32,
+    /// For each `SHARED_SPACING` bytes from `SHARED_START`, the address and size of the shared variable there.
+    pub shared_variables: Vec<(u32, u32)>,
     /// A cluster's registers and local memory, before any call.
     pub state_bytes: u64,
     /// Where cooperative groups keep the grid's barrier.
@@ -118,10 +118,7 @@ impl Job {
             clusters: std::array::from_fn(|axis| launch.grid[axis] / cluster[axis]),
             explicit_cluster: explicit.is_some(),
             block_threads: volume(launch.block) as u32,
-            shared_bytes: match launch.shared_bytes {
-                0 => kernel.shared_bytes,
-                dynamic => parsed.layouts[index].dynamic_shared - SHARED_START + dynamic,
-            },
+            shared_variables: map_shared(instance, &parsed.layouts[index], launch.shared_bytes),
             workspace: AtomicU64::new(0),
             launch,
         })
@@ -139,11 +136,26 @@ impl Job {
         &self.instance.module().0.layouts[self.kernel]
     }
 
+    /// The address and size of the shared variable that `address` may lie in.
+    #[inline(always)]
+    pub fn shared_variable(&self, address: u32) -> Option<(u32, u32)> {
+        self.shared_variables.get((address.wrapping_sub(SHARED_START) / SHARED_SPACING) as usize).copied()
+    }
+
     /// The index in the grid of a cluster's block.
     pub fn block_index(&self, cluster: [u32; 3], rank: u32) -> [u32; 3] {
         let within = position(rank.into(), self.cluster);
         std::array::from_fn(|axis| cluster[axis] * self.cluster[axis] + within[axis])
     }
+}
+
+fn map_shared(instance: &Instance, layout: &Layout, dynamic_bytes: u32) -> Vec<(u32, u32)> {
+    let declared = layout.shared.iter().map(|&(index, address)| (address, instance.variable(index).bytes as u32));
+    let mut map = Vec::new();
+    for (address, bytes) in declared.chain([(layout.dynamic_shared, dynamic_bytes)]).filter(|&(_, bytes)| bytes > 0) {
+        map.resize((address + bytes - SHARED_START).div_ceil(SHARED_SPACING) as usize, (address, bytes));
+    }
+    map
 }
 
 fn check(kernel: &Kernel, launch: &Launch, cluster: [u32; 3]) -> Result<(), String> {

@@ -200,6 +200,8 @@ pub(crate) const FUNCTION_WINDOW: u64 = 0x7f04 << 48;
 
 /// Where shared variables start, as on sm_90, so that a null pointer or a small negative index is caught.
 pub(crate) const SHARED_START: u32 = 1024;
+/// Shared variables start at multiples of this, at least half of it apart, so that an overrun misses the next one.
+pub(crate) const SHARED_SPACING: u32 = 128;
 /// Above this bit a shared address has 0 for the thread's own block, or another block's rank plus 1.
 pub(crate) const RANK_SHIFT: u32 = 24;
 

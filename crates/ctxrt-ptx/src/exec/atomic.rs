@@ -25,9 +25,10 @@ impl Core<'_> {
             let request = self.request(op, access, lane, true);
             let cell = self.locate(request)?;
             self.watch_shared(cell, request, access.order, true)?;
-            let operands: [u64; 4] = std::array::from_fn(|index| {
-                extend(self.registers.get(op.src[1 + index], lane), u32::from(size) * 8, false)
-            });
+            let mut operands = [0; 4];
+            for (operand, &slot) in operands.iter_mut().zip(&op.src[1..]).take(2 * count) {
+                *operand = extend(self.registers.get(slot, lane), u32::from(size) * 8, false);
+            }
             let exchanges_pair = count == 2 && matches!(update, Update::Exchange | Update::CompareExchange);
             let _guard = exchanges_pair.then(|| WIDE_EXCHANGE.lock());
             let pair_differs =

@@ -3,122 +3,14 @@
 //! These serve accesses that all lie in one allocation and pass every check. Anything else goes thread by thread, which
 //! also finds the thread to blame.
 
-use bytemuck::Pod;
-
 use super::memory::Request;
+use super::pattern::{Located, Pattern, Spread, read_tile};
 use super::regions::Span;
 use super::{Core, Result, first_lane};
 use crate::program::{Access, Op, Order};
 use crate::registers::{LANES, Slot, blend, lanes};
-use crate::simd::{HALF, Half, WHOLE, half_mask, halves};
+use crate::simd::{HALF, Half, WHOLE, halves};
 use crate::types::{SHARED_START, Space};
-
-/// How the addresses of half a warp lie. A half, since a row of a 16-wide block is one.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pattern {
-    /// Each access starts where the last ends.
-    Adjacent,
-    Same,
-    Scattered,
-}
-
-impl Pattern {
-    #[inline(always)]
-    pub fn of<V: Half>(offsets: V, bytes: u32) -> Self {
-        let first = offsets.lanes()[0];
-        if offsets.equal(V::counting(first, bytes.trailing_zeros())) == WHOLE && bytes <= 16 {
-            Self::Adjacent
-        } else if offsets.equal(V::splat(first)) == WHOLE {
-            Self::Same
-        } else {
-            Self::Scattered
-        }
-    }
-}
-
-/// An access's bytes are valid and aligned at `base` plus each offset. Inactive lanes repeat an active one's.
-#[derive(Clone, Copy)]
-struct Located<V> {
-    base: *mut u8,
-    offsets: [V; 2],
-}
-
-/// The same, for code that is compiled once.
-struct Spread {
-    base: *mut u8,
-    offsets: [u32; LANES],
-    patterns: [Pattern; 2],
-    /// Whether an access has one value, so that adjacent accesses' values form an array.
-    single: bool,
-}
-
-impl<V: Half> Located<V> {
-    #[inline(always)]
-    fn spread(self, access: &Access) -> Spread {
-        let ([low, high], bytes) = (self.offsets, access.bytes() as u32);
-        let patterns = [Pattern::of(low, bytes), Pattern::of(high, bytes)];
-        Spread { base: self.base, offsets: bytemuck::cast(self.offsets), patterns, single: access.count == 1 }
-    }
-
-    /// The access must be of one word.
-    #[inline(always)]
-    unsafe fn load_words(self, half: usize) -> V {
-        let offsets = self.offsets[half];
-        // SAFETY: each lane's word is valid, and adjacent lanes' words are together those of the vector.
-        unsafe {
-            let first = self.base.add(offsets.lanes()[0] as usize);
-            match Pattern::of(offsets, 4) {
-                Pattern::Adjacent => first.cast::<V>().read_unaligned(),
-                Pattern::Same => V::splat(first.cast::<u32>().read()),
-                Pattern::Scattered => V::load(&gather_half(self.base, &offsets.lanes())),
-            }
-        }
-    }
-}
-
-/// Each offset must be that of a valid `T`.
-#[inline(never)]
-unsafe fn gather_half<T: Pod>(base: *const u8, offsets: &[u32; HALF]) -> [T; HALF] {
-    // SAFETY: the caller's promise.
-    std::array::from_fn(|lane| unsafe { base.add(offsets[lane] as usize).cast::<T>().read() })
-}
-
-impl Spread {
-    /// The access must have more than `index` values of the size of `T`.
-    #[inline(always)]
-    unsafe fn gather<T: Pod>(&self, index: usize) -> [T; LANES] {
-        let half = |half: usize| {
-            let (base, offsets) = (self.base.wrapping_add(index * size_of::<T>()), &halves(&self.offsets)[half]);
-            // SAFETY: each lane's bytes are valid, and adjacent values are together those of the array.
-            unsafe {
-                let first = base.add(offsets[0] as usize).cast::<T>();
-                match self.patterns[half] {
-                    Pattern::Adjacent if self.single => first.cast::<[T; HALF]>().read(),
-                    Pattern::Same => [first.read(); HALF],
-                    _ => gather_half(base, offsets),
-                }
-            }
-        };
-        bytemuck::cast([half(0), half(1)])
-    }
-
-    /// As for `gather`, and the memory must be writable.
-    #[inline(always)]
-    unsafe fn scatter<T: Pod>(&self, index: usize, values: &[T; LANES], mask: u32) {
-        for half in 0..2 {
-            let (values, offsets, mask) = (&halves(values)[half], &halves(&self.offsets)[half], half_mask(mask, half));
-            // SAFETY: as in `gather`.
-            unsafe {
-                let at = |lane: usize| self.base.add(offsets[lane % HALF] as usize).cast::<T>().add(index);
-                if mask == WHOLE && self.single && self.patterns[half] == Pattern::Adjacent {
-                    at(0).cast::<[T; HALF]>().write(*values);
-                } else {
-                    lanes(mask).for_each(|lane| at(lane).write(values[lane % HALF]));
-                }
-            }
-        }
-    }
-}
 
 impl Core<'_> {
     #[inline(always)]
@@ -173,16 +65,16 @@ impl Core<'_> {
             _ if access.order != Order::Plain => None,
             Space::Shared => {
                 let window = if access.space == Space::Generic { Space::Shared.window() } else { 0 };
-                let offsets =
-                    self.fitting(op, access, mask, window + u64::from(SHARED_START), self.job.shared_bytes)?;
-                let block = self.threads.rank * self.common.stride;
+                let (start, limit) = self.job.shared_variable(self.first_address(op, access, mask) as u32)?;
+                let offsets = self.fitting(op, access, mask, window + u64::from(start), limit)?;
+                let base = self.threads.rank * self.common.stride + start - SHARED_START;
                 if let Some(shadow) = &mut self.common.shadow
-                    && !shadow.touch_all(block, offsets, bytes as u32, mask, self.threads.number, writes)
+                    && !shadow.touch_all(base, offsets, bytes as u32, mask, self.threads.number, writes)
                 {
                     return None;
                 }
                 Some(Located {
-                    base: self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(block as usize),
+                    base: self.common.shared.as_mut_ptr().cast::<u8>().wrapping_add(base as usize),
                     offsets,
                 })
             }
@@ -246,6 +138,23 @@ impl Core<'_> {
         let short = V::load(&tops[0]).below(end) | V::load(&tops[1]).below(end) << HALF;
         let same = low.equal(V::splat(address)) & high.equal(V::splat(address)) == WHOLE;
         (same && short & mask == 0 && address & (bytes - 1) == 0).then_some(address as usize / 4)
+    }
+
+    /// The inner step of a tiled kernel: each half of a whole warp reads one shared word, or sixteen in a row. Then the
+    /// first address of each half decides the checks.
+    #[inline(always)]
+    pub fn load_tile<V: Half>(&mut self, op: &Op, offset: u32) -> Option<()> {
+        if op.src[0].is_wide() || self.common.shadow.is_some() {
+            return None;
+        }
+        let addresses = halves(self.registers.read::<u32>(op.src[0]));
+        let (start, bytes) = self.job.shared_variable(addresses[0][0].wrapping_add(offset))?;
+        let base = (self.threads.rank * self.common.stride + start - SHARED_START) as usize / 4;
+        let variable = bytemuck::cast_slice(&self.common.shared).get(base..base + bytes as usize / 4)?;
+        let shift = offset.wrapping_sub(start);
+        let words = [read_tile::<V>(variable, &addresses[0], shift)?, read_tile::<V>(variable, &addresses[1], shift)?];
+        *self.registers.target::<u32>(op.dst[0])? = bytemuck::cast(words);
+        Some(())
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ use super::{Activity, Worker};
 use crate::Fault;
 use crate::launch::{Job, position};
 use crate::registers::{LANES, Row};
+use crate::types::SHARED_SPACING;
 
 /// Roughly how many ops a warp runs before the next has its turn.
 const TURN: i64 = 4096;
@@ -62,8 +63,8 @@ struct Round {
 
 impl Cluster {
     pub fn new(job: &Job) -> Self {
-        let (rows, per_block) =
-            (job.shared_bytes.div_ceil(size_of::<Row>() as u32), job.block_threads.div_ceil(LANES as u32));
+        let per_block = job.block_threads.div_ceil(LANES as u32);
+        let rows = (job.shared_variables.len() * SHARED_SPACING as usize).div_ceil(size_of::<Row>()) as u32;
         let (stride, count) = (rows * size_of::<Row>() as u32, per_block * job.ranks);
         let shadow = (job.launch.check_races && rows > 0).then(|| {
             Box::new(Shadow::new(stride * job.ranks, job.layout().granule, count as usize, job.ranks as usize))

@@ -51,7 +51,11 @@ impl Core<'_> {
             }
             match op.action {
                 Action::Vector(code) => code.run(&mut self.registers, op, mask),
-                Action::LoadSharedWord(offset) => self.load_word::<V>(op, Space::Shared, offset, mask, *pc)?,
+                Action::LoadSharedWord(offset) => {
+                    if mask != u32::MAX || self.load_tile::<V>(op, offset as u32).is_none() {
+                        self.load_word::<V>(op, Space::Shared, offset, mask, *pc)?;
+                    }
+                }
                 Action::LoadGlobalWord(offset) => self.load_word::<V>(op, Space::Global, offset, mask, *pc)?,
                 Action::Load(ref access) => self.load::<V>(op, access, mask, *pc)?,
                 Action::Store(ref access) => self.store::<V>(op, access, mask)?,

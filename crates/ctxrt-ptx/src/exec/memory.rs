@@ -11,7 +11,7 @@ use super::{Core, Result, fail, first_lane};
 use crate::FaultKind;
 use crate::program::{Access, Op, Order};
 use crate::registers::{LANES, lanes};
-use crate::types::{SHARED_START, Space, extend};
+use crate::types::{SHARED_SPACING, SHARED_START, Space, extend};
 
 /// Bytes that passed the checks, until the next op.
 #[derive(Clone, Copy)]
@@ -78,9 +78,10 @@ impl Core<'_> {
         let (low, mut span) = (address as u32, None);
         let cell = match space {
             Space::Shared => {
-                let (rank, offset) = (self.rank_of(low), (low & SHARED_OFFSET).wrapping_sub(SHARED_START));
-                (rank < self.job.ranks && within(offset, self.job.shared_bytes))
-                    .then(|| Cell::Shared(rank * self.common.stride + offset))
+                let (rank, own) = (self.rank_of(low), low & SHARED_OFFSET);
+                let fits =
+                    self.job.shared_variable(own).is_some_and(|(start, size)| within(own.wrapping_sub(start), size));
+                (fits && rank < self.job.ranks).then(|| Cell::Shared(rank * self.common.stride + own - SHARED_START))
             }
             Space::Local => within(low, self.threads.local.tops[lane]).then_some(Cell::Local(low)),
             Space::Param => (!writes && within(low, self.job.kernel().parameter_bytes)).then_some(Cell::Argument(low)),
@@ -131,9 +132,11 @@ impl Core<'_> {
         let (job, layout) = (self.job, self.job.layout());
         let address =
             i64::from(if self.rank_of(address) < job.ranks { address & SHARED_OFFSET } else { address } as i32);
-        let below = layout.shared.iter().rfind(|&&(_, start)| i64::from(start) <= address);
+        // Just below a variable is more likely its negative index than an overrun of the one before.
+        let reach = address + i64::from(SHARED_SPACING / 4);
+        let below = layout.shared.iter().rfind(|&&(_, start)| i64::from(start) <= reach);
         match below.or(layout.shared.first()) {
-            Some(&(index, start)) if job.launch.shared_bytes == 0 || address < layout.dynamic_shared.into() => {
+            Some(&(index, start)) if reach < layout.dynamic_shared.into() => {
                 let variable = job.instance.variable(index);
                 let offset = address - i64::from(start);
                 format!(

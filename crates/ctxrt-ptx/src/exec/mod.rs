@@ -13,6 +13,7 @@ mod collective;
 mod interpret;
 mod local;
 mod memory;
+mod pattern;
 mod printf;
 mod regions;
 mod shadow;

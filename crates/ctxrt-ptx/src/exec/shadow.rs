@@ -6,8 +6,8 @@
 //! assumes order, so it can miss a race but never invents one.
 
 use super::barrier::NAMED_BARRIERS;
-use super::bulk::Pattern;
 use super::first_lane;
+use super::pattern::Pattern;
 use crate::registers::{LANES, lanes, lanes_where};
 use crate::simd::{HALF, Half, WHOLE, half_mask};
 
@@ -183,7 +183,7 @@ impl Shadow {
     #[inline(always)]
     pub fn touch_all<V: Half>(
         &mut self,
-        block: u32,
+        base: u32,
         [low, high]: [V; 2],
         bytes: u32,
         mask: u32,
@@ -191,21 +191,13 @@ impl Shadow {
         writes: bool,
     ) -> bool {
         let thread = warp * LANES as u32;
-        self.touch_half(block, low, bytes, half_mask(mask, 0), thread, writes)
-            && self.touch_half(block, high, bytes, half_mask(mask, 1), thread + HALF as u32, writes)
+        self.touch_half(base, low, bytes, half_mask(mask, 0), thread, writes)
+            && self.touch_half(base, high, bytes, half_mask(mask, 1), thread + HALF as u32, writes)
     }
 
     #[inline(always)]
-    fn touch_half<V: Half>(
-        &mut self,
-        block: u32,
-        offsets: V,
-        bytes: u32,
-        mask: u32,
-        thread: u32,
-        writes: bool,
-    ) -> bool {
-        let (cell, stamp) = (((block + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
+    fn touch_half<V: Half>(&mut self, base: u32, offsets: V, bytes: u32, mask: u32, thread: u32, writes: bool) -> bool {
+        let (cell, stamp) = (((base + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
         let cells = (bytes >> self.granule_shift) as usize;
         let done = match Pattern::of(offsets, bytes) {
             _ if mask != WHOLE => false,
@@ -236,7 +228,7 @@ impl Shadow {
             }
             _ => false,
         };
-        done || self.touch_each(block, &offsets.lanes(), bytes, mask, thread, writes)
+        done || self.touch_each(base, &offsets.lanes(), bytes, mask, thread, writes)
     }
 
     /// Serves sixteen granules that no other thread has touched in a conflicting way since the epoch.
@@ -263,7 +255,7 @@ impl Shadow {
     #[inline(never)]
     fn touch_each(
         &mut self,
-        block: u32,
+        base: u32,
         offsets: &[u32; HALF],
         bytes: u32,
         mask: u32,
@@ -273,7 +265,7 @@ impl Shadow {
         if !writes && bytes == 1 << self.granule_shift && mask == WHOLE {
             let (shift, epoch, stamp, mut newest) = (self.granule_shift, self.epoch, self.now | thread, 0);
             for (offset, stamp) in offsets.iter().zip(stamp..) {
-                let cell = ((block + offset) >> shift) as usize;
+                let cell = ((base + offset) >> shift) as usize;
                 newest = newest.max(self.writes[cell]);
                 note_read(&mut self.first_reads[cell], &mut self.last_reads[cell], stamp, epoch);
             }
@@ -283,7 +275,7 @@ impl Shadow {
         }
         lanes(mask).all(|lane| {
             let touch = Touch { thread: thread + lane as u32, writes, strong: false, changes: true };
-            self.touch(block + offsets[lane], bytes, touch).is_ok()
+            self.touch(base + offsets[lane], bytes, touch).is_ok()
         })
     }
 }

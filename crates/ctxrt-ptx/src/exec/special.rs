@@ -75,7 +75,7 @@ impl Core<'_> {
             }
             Special::Workspace(_) => 0,
             Special::DynamicShared => job.launch.shared_bytes.into(),
-            Special::TotalShared => job.shared_bytes.into(),
+            Special::TotalShared => (job.kernel().shared_bytes + job.launch.shared_bytes).into(),
             Special::Fixed(value) => value.into(),
         };
         self.registers.splat(dst, value, mask);

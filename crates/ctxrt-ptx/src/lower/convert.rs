@@ -17,6 +17,7 @@ fn native(to: Type, from: Type) -> Option<Lanewise> {
         (F32, F16) => lanewise!(|a: u32| from_f16(a)),
         (F16, F32) => lanewise!(|a: f32| to_f16(a)),
         (Bf16, F32) => lanewise!(|a: f32| to_bf16(a)),
+        (F16x2, F32) => lanewise!(|high: f32, low: f32| to_f16(high) << 16 | to_f16(low)),
         (F64, F32) => lanewise!(|a: f32| f64::from(a)),
         (F32, Bf16) => lanewise!(|a: u32| a << 16),
         (U64 | S64, S32) => lanewise!(|a: i32| i64::from(a)),
@@ -52,11 +53,11 @@ impl Instruction<'_, '_> {
         let (integral, clamps) = (self.rounding(true), self.clamps());
         if (rounding, integral, clamps) == (Rounding::Nearest, None, Clamps::default())
             && self.has_width(0, to)
-            && self.has_width(1, from)
+            && (1..self.operands.len()).all(|index| self.has_width(index, from))
             && self.modifiers.is_empty()
             && let Some(code) = native(to, from)
         {
-            return self.vector(to, &[from], code);
+            return self.vector(to, &[from; 2][..1 + usize::from(to.is_pair())], code);
         }
         // `.ftz` acts on `f32` values only, and a GPU ignores it on the way to `f16`.
         let input = Clamps { flushes: clamps.flushes && from == F32 && to != F16, ..clamps };

@@ -48,15 +48,15 @@ pub(super) fn extreme(least: bool, a: f64, b: f64) -> f64 {
 /// Those that the host's own instructions compute, when rounding to nearest.
 fn native(opcode: &str, ty: Type) -> Option<Lanewise> {
     macro_rules! arithmetic {
-        ($ty:ty) => {
+        ($ty:ty, $settle:expr) => {
             match opcode {
-                "add" => lanewise!(|a: $ty, b: $ty| a + b),
-                "sub" => lanewise!(|a: $ty, b: $ty| a - b),
-                "mul" => lanewise!(|a: $ty, b: $ty| a * b),
-                "div" => lanewise!(|a: $ty, b: $ty| a / b),
-                "fma" | "mad" => lanewise!(|a: $ty, b: $ty, c: $ty| a.mul_add(b, c)),
-                "sqrt" => lanewise!(|a: $ty| a.sqrt()),
-                "rcp" => lanewise!(|a: $ty| 1.0 / a),
+                "add" => lanewise!(|a: $ty, b: $ty| $settle(a + b, [a, b, b])),
+                "sub" => lanewise!(|a: $ty, b: $ty| $settle(a - b, [a, b, b])),
+                "mul" => lanewise!(|a: $ty, b: $ty| $settle(a * b, [a, b, b])),
+                "div" => lanewise!(|a: $ty, b: $ty| $settle(a / b, [a, b, b])),
+                "fma" | "mad" => lanewise!(|a: $ty, b: $ty, c: $ty| $settle(a.mul_add(b, c), [a, b, c])),
+                "sqrt" => lanewise!(|a: $ty| $settle(a.sqrt(), [a; 3])),
+                "rcp" => lanewise!(|a: $ty| $settle(1.0 / a, [a; 3])),
                 _ => return None,
             }
         };
@@ -79,8 +79,8 @@ fn native(opcode: &str, ty: Type) -> Option<Lanewise> {
             b
         }),
         ("abs", F32) => lanewise!(|a: f32| a.abs()),
-        (_, F32) => arithmetic!(f32),
-        (_, F64) => arithmetic!(f64),
+        (_, F32) => arithmetic!(f32, |result, _| result),
+        (_, F64) => arithmetic!(f64, softfloat::settled),
         _ => return None,
     })
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Result;
 use crate::program::{Definition, Program, Storage};
-use crate::types::SHARED_START;
+use crate::types::{RANK_SHIFT, SHARED_SPACING, SHARED_START};
 use crate::{Kernel, ParseError, Unsupported, limits};
 
 /// What the executor needs to know of a kernel and all that it calls.
@@ -110,25 +110,29 @@ fn place_shared(
 ) -> std::result::Result<(), String> {
     used.sort_unstable();
     used.dedup();
-    let (mut end, mut dynamic_alignment) = (u64::from(SHARED_START), 16);
+    let (mut packed, mut next, mut dynamic_alignment) = (0u64, u64::from(SHARED_START), 1);
     for &index in &used {
         let variable = &program.variables[index as usize];
         if variable.storage == Storage::DynamicShared {
             dynamic_alignment = variable.alignment.max(dynamic_alignment);
             continue;
         }
-        let address = end.next_multiple_of(variable.alignment);
-        end = address.saturating_add(variable.bytes);
-        if end > u64::from(SHARED_START + limits::SHARED_BYTES) {
+        packed = packed.next_multiple_of(variable.alignment).saturating_add(variable.bytes);
+        if packed > limits::SHARED_BYTES.into() {
             return Err(format!(
                 "`{:.80}` declares more than {} bytes of shared memory",
                 kernel.name,
                 limits::SHARED_BYTES
             ));
         }
+        let address = next.next_multiple_of(variable.alignment);
+        next = (address + variable.bytes + u64::from(SHARED_SPACING / 2)).next_multiple_of(SHARED_SPACING.into());
+        if next >> (RANK_SHIFT - 1) != 0 {
+            return Err(format!("`{:.80}` has too many shared variables", kernel.name));
+        }
         layout.shared.push((index, address as u32));
     }
-    kernel.shared_bytes = end as u32 - SHARED_START;
-    layout.dynamic_shared = end.next_multiple_of(dynamic_alignment) as u32;
+    kernel.shared_bytes = packed as u32;
+    layout.dynamic_shared = next.next_multiple_of(dynamic_alignment) as u32;
     Ok(())
 }
