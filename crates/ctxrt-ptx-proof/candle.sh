@@ -1,11 +1,12 @@
 #!/bin/bash
-# Compiles the kernels of the candle-kernels crate to FOLDER/ptx, with a fixed nvcc from NVIDIA's wheels.
-# Ten of its files instantiate one template for tensor cores. Without `--all`, only the first of those is compiled.
+# Compiles the kernels of the candle-kernels crate, and kernels/library.cu, to FOLDER/ptx with a fixed nvcc.
+# Ten of the crate's files instantiate one template for tensor cores. Without `--all`, only the first of those is compiled.
 # Needs Rust, pip and g++.
 set -euo pipefail
 
 mkdir -p "${1:?usage: candle.sh FOLDER [--all]}"/{ptx,fetch/src}
 folder=$(realpath "$1")
+library=$(realpath "$(dirname "$0")/kernels/library.cu")
 
 if [ -z "${NVCC:-}" ]; then
   NVCC=$folder/wheels/nvidia/cu13/bin/nvcc
@@ -13,6 +14,9 @@ if [ -z "${NVCC:-}" ]; then
     --target "$folder/wheels" nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
     nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 fi
+
+"$NVCC" -std=c++17 -w -arch=sm_90 -ptx -lineinfo "$library" -o "$folder/ptx/library.ptx"
+"$NVCC" -std=c++17 -w -arch=sm_90 -ptx -G "$library" -o "$folder/ptx/library-debug.ptx"
 
 touch "$folder/fetch/src/lib.rs"
 cat > "$folder/fetch/Cargo.toml" <<'TOML'

@@ -1,4 +1,4 @@
-//! Other people's kernels: those of the `candle-kernels` crate, which `candle.sh` compiles.
+//! Other people's code, which `candle.sh` compiles: the `candle-kernels` crate, and NVIDIA's header libraries.
 
 mod samples;
 
@@ -10,7 +10,7 @@ use std::time::Instant;
 use ctxrt_ptx::Module;
 
 use crate::case::Case;
-use crate::{Result, fixture};
+use crate::{Result, fixture, programs};
 
 const FIXTURE: &str = include_str!("../../fixtures/candle.txt");
 
@@ -41,6 +41,10 @@ fn alone(text: &str, kernel: &str) -> String {
 pub fn cases(folder: &Path) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for (stem, text) in files(folder)? {
+        if stem.starts_with("library") {
+            cases.extend(programs::cases_of(&stem, &text));
+            continue;
+        }
         let (module, before) = (Module::parse(text.as_bytes())?, cases.len());
         for kernel in module.kernels() {
             let Some((case, tolerance)) = samples::sample(&stem, kernel) else { continue };

@@ -79,10 +79,51 @@ fn an_access_may_not_straddle_the_end() {
 }
 
 #[test]
+fn an_overrun_does_not_reach_the_next_shared_variable() {
+    let declarations = ".shared .b32 first[32]; .extern .shared .b32 rest[];";
+    let run = |address: &str| {
+        let body = format!(
+            "ld.shared.u32 a, [first]; ld.shared.u32 a, [tile]; ld.shared.u32 a, [rest + 4]; ld.shared.u32 a, [{address}];"
+        );
+        let mut prepared = prepare(declarations, &body);
+        prepared.launch.shared_bytes = 8;
+        prepared.run(1)
+    };
+    run("first + 124").unwrap();
+    assert_fault(run("first + 128"), IllegalAddress, "offset 128 of the shared variable `first`");
+    assert_fault(run("tile + -4"), IllegalAddress, "offset -4 of the shared variable `tile`");
+    assert_fault(run("tile + 256"), IllegalAddress, "offset 256 of the shared variable `tile`");
+    assert_fault(run("rest + -4"), IllegalAddress, "offset -4 of dynamic shared memory, which has 8 bytes");
+    assert_fault(run("rest + 8"), IllegalAddress, "offset 8 of dynamic shared memory");
+}
+
+#[test]
+fn a_tile_is_checked_at_both_ends_of_each_half() {
+    // Rows of sixteen words, and one word for each half.
+    for (lanes, last_fit) in [(31, 128), (16, 188)] {
+        let run = |offset: i32| {
+            let body = format!(
+                "and.b32 b, thread, {lanes}; mov.u32 a, tile; mad.lo.u32 a, b, 4, a; ld.shared.u32 a, [a + {offset}];"
+            );
+            prepare("", &body).run(1)
+        };
+        run(last_fit).unwrap();
+        assert_fault(run(last_fit + 4), IllegalAddress, "offset 256 of");
+        assert_fault(run(-4), IllegalAddress, "offset -4 of");
+        assert_fault(run(2), Misaligned, "offset 2 of");
+    }
+}
+
+#[test]
 fn wild_and_forbidden_addresses() {
     check("", "ld.global.u32 a, [0];", IllegalAddress, "address 0x0, which is in no allocation");
     check("", "ld.shared.u32 a, [tile + -4];", IllegalAddress, "offset -4 of the shared variable `tile`");
-    check(".extern .shared .b32 rest[];", "st.shared.u32 [rest + 4], a;", IllegalAddress, "out-of-bounds write");
+    check(
+        ".extern .shared .b32 rest[];",
+        "st.shared.u32 [rest + 4], a;",
+        IllegalAddress,
+        "dynamic shared memory, which has 0",
+    );
     check("", "cvta.shared.u64 x, tile; ld.global.u32 a, [x];", IllegalAddress, "out-of-bounds read");
     check("", "ld.param.u64 x, [output + 8];", IllegalAddress, "offset 16 of the kernel's parameters");
     check(".const .b32 fixed;", "cvta.const.u64 x, fixed; st.u32 [x], a;", IllegalAddress, "constant memory");

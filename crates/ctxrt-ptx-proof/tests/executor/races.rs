@@ -57,6 +57,18 @@ fn one_word_for_all_threads() {
 }
 
 #[test]
+fn wide_accesses_conflict_by_the_byte() {
+    // Half a warp writes 16 bytes each, and then one thread reads a byte.
+    for (reader, offset) in [(0, 15), (0, 16), (9, 144), (9, 143), (15, 255), (14, 240)] {
+        let body = format!(
+            "setp.lt.u32 p, thread, 16; mad.lo.u32 c, thread, 16, a; @p st.shared.v4.u32 [c], {{a, a, a, a}};
+ setp.eq.u32 q, thread, {reader}; @q ld.shared.u8 b, [tile + {offset}];"
+        );
+        assert_eq!(run(0, &body).is_ok(), offset / 16 == reader, "{reader} {offset}");
+    }
+}
+
+#[test]
 fn neighbouring_bytes_do_not_conflict() {
     run(0, "add.u32 a, a, thread; st.shared.u8 [a], thread; ld.shared.u8 b, [a];").unwrap();
 }
