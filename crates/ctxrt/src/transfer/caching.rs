@@ -6,8 +6,8 @@
 /// Below these sizes a transfer loses more on the host than the device gains.
 const STREAM_UPLOADS_FROM: usize = 256 << 10;
 const DEMOTE_DOWNLOADS_FROM: usize = 1 << 20;
-/// A download of this size would only push other data out of the cache.
-const STREAM_DOWNLOADS_FROM: usize = 16 << 20;
+/// A transfer of this size would only push other data out of the cache.
+const LARGE: usize = 16 << 20;
 
 /// Hints, which only x86-64 takes.
 #[derive(Clone, Copy)]
@@ -17,15 +17,22 @@ pub struct Caching {
     pub stream_target: bool,
     /// Whether to push what was read out of this core's cache.
     pub demote_source: bool,
+    pub is_large: bool,
 }
 
 impl Caching {
     pub fn for_upload(bytes: usize) -> Self {
-        Self { stream_target: bytes >= STREAM_UPLOADS_FROM, demote_source: false }
+        Self { stream_target: bytes >= STREAM_UPLOADS_FROM, demote_source: false, is_large: bytes >= LARGE }
     }
 
     pub fn for_download(bytes: usize) -> Self {
-        Self { stream_target: bytes >= STREAM_DOWNLOADS_FROM, demote_source: bytes >= DEMOTE_DOWNLOADS_FROM }
+        let is_large = bytes >= LARGE;
+        Self { stream_target: is_large, demote_source: bytes >= DEMOTE_DOWNLOADS_FROM, is_large }
+    }
+
+    /// The hints for a thread that has no helper, which the device outruns whatever the caches hold.
+    pub fn alone(self) -> Self {
+        Self { stream_target: self.stream_target && self.is_large, demote_source: false, ..self }
     }
 
     /// # Safety

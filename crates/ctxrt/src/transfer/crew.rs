@@ -14,6 +14,7 @@ use crate::spin::{SpinLock, spin_until};
 
 /// More threads than this fill neither the memory nor the link any better.
 const MAX_HELPERS: usize = 12;
+const RECRUITS_EACH: usize = 3;
 const MIN_PIECE: usize = 32 << 10;
 const PIECES: usize = 16;
 /// A transfer of this size lasts long enough for a sleeping helper to wake and be of use.
@@ -28,6 +29,8 @@ static BOARD: SpinLock<Board> = SpinLock::new(Board { jobs: VecDeque::new(), las
 static POSTED: AtomicUsize = AtomicUsize::new(0);
 /// Helpers that are awake, or have been called.
 static HELPERS: AtomicUsize = AtomicUsize::new(0);
+/// Those of them that are at work or looking for some.
+static AWAKE: AtomicUsize = AtomicUsize::new(0);
 
 struct Board {
     jobs: VecDeque<Arc<Job>>,
@@ -73,7 +76,7 @@ impl Crew {
         let Self { size, recruits, caching } = self;
         if size == 0 {
             // SAFETY: as the caller promises.
-            unsafe { caching.copy(to, from, bytes) };
+            unsafe { caching.alone().copy(to, from, bytes) };
             return Copying(None);
         }
         let (to, from, now) = (to.expose_provenance(), from.expose_provenance(), Instant::now());
@@ -112,22 +115,24 @@ impl Job {
                 board.jobs.retain(|job| !std::ptr::eq(&**job, self));
                 POSTED.store(board.jobs.len(), Ordering::Relaxed);
             }
+            let caching = if AWAKE.load(Ordering::Relaxed) == 0 { self.caching.alone() } else { self.caching };
             let to = std::ptr::with_exposed_provenance_mut(self.to + offset);
             // SAFETY: each piece is claimed once, and `Copying` keeps the ranges until every piece is counted.
-            unsafe { self.caching.copy(to, std::ptr::with_exposed_provenance(self.from + offset), left.min(piece)) };
+            unsafe { caching.copy(to, std::ptr::with_exposed_provenance(self.from + offset), left.min(piece)) };
             self.copied.fetch_add(left.min(piece), Ordering::Release);
         }
     }
 }
 
-/// Calls one more helper if there are fewer than `wanted`. Each calls two more, so the caller pays for one wake-up.
+/// Calls one more helper if there are fewer than `wanted`. Each calls more, so the caller pays for few wake-ups.
 fn recruit(wanted: usize) {
     if HELPERS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |awake| (awake < wanted).then_some(awake + 1)).is_ok()
     {
         COPIERS.spawn(move || {
-            recruit(wanted);
-            recruit(wanted);
+            (0..RECRUITS_EACH).for_each(|_| recruit(wanted));
+            AWAKE.fetch_add(1, Ordering::Relaxed);
             help();
+            AWAKE.fetch_sub(1, Ordering::Relaxed);
             HELPERS.fetch_sub(1, Ordering::Relaxed);
         });
     }
@@ -155,7 +160,7 @@ mod tests {
     #[test]
     fn every_length_and_alignment_is_copied_and_nothing_beside_it() {
         let source: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for caching in [false, true].map(|both| Caching { stream_target: both, demote_source: both }) {
+        for caching in [false, true].map(|both| Caching { stream_target: both, demote_source: both, is_large: both }) {
             for (start, bytes) in [(0, 1), (3, 63), (61, 200), (1, MIN_PIECE), (0, 2 * MIN_PIECE), (17, 299_000)] {
                 let mut target = vec![0; start + bytes + 64];
                 // SAFETY: both vectors hold the ranges, and the copy is dropped at once.

@@ -18,8 +18,8 @@ use crate::memory::{Claim, Mode, View};
 use crate::native::{Native, RawStream};
 use crate::queue::{Point, Work};
 
-/// Up to this size a copy uses small chunks, so that the host's and the device's shares of it overlap.
-const SMALL_CHUNKS_UP_TO: usize = 4 << 20;
+/// A copy is cut into about this many chunks or more, so that the host's and the device's shares of it overlap.
+const FEWEST_CHUNKS: usize = 4;
 /// Chunks that the host has under way, and as many for the device.
 const DEPTH: usize = 3;
 
@@ -82,7 +82,7 @@ impl<'a> Transfer<'a> {
         claimed: bool,
     ) -> hal::Result<Self> {
         let deadline = stream.deadline();
-        let chunk = if buffer.bytes <= SMALL_CHUNKS_UP_TO { SMALL_SLOT } else { LARGE_SLOT };
+        let chunk = (buffer.bytes / FEWEST_CHUNKS).clamp(SMALL_SLOT, LARGE_SLOT).next_power_of_two();
         let claim = (buffer.bytes > chunk && !claimed).then(|| buffer.region.claim(mode, deadline)).transpose()?;
         Ok(Self {
             stream,
