@@ -97,8 +97,8 @@ pub struct BareLane<'a> {
     pub stream: Stream,
     kernel: &'a Kernel,
     inputs: [u64; 2],
-    sum: Memory,
-    _inputs: [Memory; 2],
+    sum: u64,
+    _memory: [Memory; 3],
 }
 
 impl<'a> BareLane<'a> {
@@ -106,7 +106,15 @@ impl<'a> BareLane<'a> {
     pub fn new(kernel: &'a Kernel, shared: Option<&'a Memory>) -> Result<Self> {
         let stream = Stream::create()?;
         let (x, y, sum) = (stream.filled(WORDS, X)?, stream.filled(WORDS, Y)?, stream.filled(WORDS, 0)?);
-        Ok(Self { stream, kernel, inputs: [shared.unwrap_or(&x).0, y.0], sum, _inputs: [x, y] })
+        Ok(Self { stream, kernel, inputs: [shared.unwrap_or(&x).0, y.0], sum: sum.0, _memory: [x, y, sum] })
+    }
+
+    /// Works on another lane's buffers from now on.
+    ///
+    /// # Safety
+    /// They are its two inputs and its sum, outlive this lane's work, and are not used by both lanes at once.
+    pub unsafe fn share(&mut self, [x, y, sum]: [u64; 3]) {
+        (self.inputs, self.sum) = ([x, y], sum);
     }
 }
 
@@ -120,7 +128,7 @@ impl Lane for BareLane<'_> {
             (&raw mut scale).cast(),
             (&raw mut x).cast(),
             (&raw mut y).cast(),
-            (&raw mut self.sum.0).cast(),
+            (&raw mut self.sum).cast(),
         ];
         let function = std::ptr::with_exposed_provenance_mut(self.kernel.function);
         // SAFETY: these are the kernel's arguments, and each buffer has `WORDS` words.
@@ -137,8 +145,7 @@ impl Lane for BareLane<'_> {
     fn sums(&self) -> Result<Vec<u32>> {
         let mut sums = vec![0; WORDS];
         // SAFETY: both ends have `WORDS` words, and the copy has ended when `sums` is used.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(sums.as_mut_ptr().cast(), self.sum.0, WORDS * 4, self.stream.0) }
-            .result()?;
+        unsafe { sys::cuMemcpyDtoHAsync_v2(sums.as_mut_ptr().cast(), self.sum, WORDS * 4, self.stream.0) }.result()?;
         self.synchronize().map(|()| sums)
     }
 }

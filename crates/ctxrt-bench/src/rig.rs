@@ -128,6 +128,13 @@ impl<'a> OurLane<'a> {
     }
 }
 
+impl OurLane<'_> {
+    /// Those of the two inputs and the sum.
+    pub fn addresses(&self) -> [u64; 3] {
+        [self.shared.unwrap_or(&self.x), &self.y, &self.sum].map(Buffer::address)
+    }
+}
+
 impl Lane for OurLane<'_> {
     #[inline]
     fn launch(&mut self, scale: u32, swapped: bool) -> Result<()> {

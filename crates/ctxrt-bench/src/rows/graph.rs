@@ -1,5 +1,7 @@
 //! Sequences of 100 launches: recorded once, and changing each time.
 
+use std::cell::Cell;
+
 use anyhow::Result;
 
 use crate::bare::{Owned, sys};
@@ -64,6 +66,9 @@ fn replays(bench: &mut Bench, rig: &Rig) -> Result<()> {
     })?;
     recorded?;
     ours.lane.stream = stream;
+    // A replay's time is the device's, which depends on where the buffers lie.
+    // SAFETY: each sample ends with a wait, and `ours` outlives them all.
+    unsafe { bare.lane.share(ours.lane.addresses()) };
     let raw = bare.lane.stream.0;
     // SAFETY: the stream is live, and each creating call is paired with its destroying one.
     let executable = unsafe {
@@ -73,13 +78,17 @@ fn replays(bench: &mut Bench, rig: &Rig) -> Result<()> {
         Owned::new(|executable| sys::cuGraphInstantiateWithFlags(executable, graph.0, 0), sys::cuGraphExecDestroy)?
     };
     // Recording has run nothing.
-    let (each, _) = (std::mem::take(&mut ours.expected), std::mem::take(&mut bare.expected));
+    let (each, total) = (ours.expected, Cell::new(0u32));
+    let expect = |expected: &mut u32| {
+        *expected = total.get().wrapping_add(each);
+        total.set(*expected);
+    };
     let our_replay = |ours: &mut Checked<OurLane<'_>>, _| {
-        ours.expected = ours.expected.wrapping_add(each);
+        expect(&mut ours.expected);
         Ok(ours.lane.stream.replay(&graph)?)
     };
     let bare_replay = |bare: &mut Checked<_>, _| {
-        bare.expected = bare.expected.wrapping_add(each);
+        expect(&mut bare.expected);
         // SAFETY: the graph, the stream and the lane's buffers are live.
         Ok(unsafe { sys::cuGraphLaunch(executable.0, raw) }.result()?)
     };

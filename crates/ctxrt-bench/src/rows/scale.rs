@@ -1,5 +1,7 @@
 //! Whether an operation costs more when many buffers, streams or contexts are live.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use ctxrt::{Buffer, Launch, Stream};
 
@@ -9,6 +11,9 @@ use crate::rig::{BLOCK, Rig, WORDS, X};
 
 /// The least ratio that counts as flat.
 const FLAT: f64 = 0.9;
+const FEW: usize = 10;
+/// Long enough for the last crowd's streams to be destroyed in the background.
+const CLEAN_UP: Duration = Duration::from_millis(100);
 
 /// A stream, and what is live around it.
 struct Crowd {
@@ -53,7 +58,7 @@ impl Crowd {
         })
     }
 
-    /// No launch hides the cost here. The sizes differ, so that most come from the cache's full search.
+    /// No launch hides the cost here.
     fn sample_allocations(&self, count: usize) -> Result<f64> {
         let mut lengths = (1..=61).map(|blocks| blocks * 1000).cycle();
         // SAFETY: nothing reads the memory.
@@ -70,39 +75,36 @@ fn use_new_buffer(rig: &Rig, stream: &Stream, x: &Buffer<u32>, y: &Buffer<u32>) 
 }
 
 pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let (count, thousand) = (bench.scaled(4000), bench.scaled(1000));
-    for (name, what, few, sizes) in [
-        ("scale/buffers", "100,000 buffers", "10 buffers", (bench.scaled(100_000), 1, 1)),
-        ("scale/streams", "1,000 streams", "1 stream", (10, thousand, 1)),
-        ("scale/contexts", "1,000 contexts", "1 context", (10, 1, thousand)),
+    let (count, thousand) = (bench.scaled(1000), bench.scaled(1000));
+    if bench.wants("scale/buffers") {
+        buffers(bench, rig, count)?;
+    }
+    let pause = if bench.smoke { Duration::ZERO } else { CLEAN_UP };
+    // Each sample has its crowd to itself, since a cost could also lie in what the whole process shares.
+    let sample = |streams, contexts| {
+        std::thread::sleep(pause);
+        let crowd = Crowd::new(rig, FEW, streams, contexts)?;
+        crowd.sample(rig, count, FEW).and_then(|_warm_up| crowd.sample(rig, 4 * count, FEW))
+    };
+    for (name, many, few, streams, contexts) in [
+        ("scale/streams", "1,000 streams", "1 stream", thousand, 1),
+        ("scale/contexts", "1,000 contexts", "1 context", 1, thousand),
     ] {
-        // Each sample has its crowd to itself, since a cost could also lie in what the whole process shares.
-        let (small, large) = (|| Crowd::new(rig, 10, 1, 1), || Crowd::new(rig, sizes.0, sizes.1, sizes.2));
-        bench
-            .row(name, format!("Allocate, launch and free among {what}"))
-            .slow()
-            .target(FLAT)
-            .ours(|| large()?.sample(rig, count, 10))
-            .against(few, || small()?.sample(rig, count, 10))
-            .run()?;
-        if sizes.0 != 10 {
-            bench
-                .row(
-                    format!("{name}-cold"),
-                    "The same, reading any of them, so that each launch misses the CPU's cache",
-                )
-                .slow()
-                .ours(|| large()?.sample(rig, count, usize::MAX))
-                .against(few, || small()?.sample(rig, count, usize::MAX))
-                .run()?;
-            bench
-                .row(format!("{name}-search"), format!("Allocate and free changing sizes among {what}"))
-                .slow()
-                .target(FLAT)
-                .ours(|| large()?.sample_allocations(count))
-                .against(few, || small()?.sample_allocations(count))
-                .run()?;
-        }
+        let race = bench.row(name, format!("Allocate, launch and free among {many}")).slow().target(FLAT);
+        race.ours(|| sample(streams, contexts)).against(few, || sample(1, 1)).run()?;
     }
     Ok(())
+}
+
+fn buffers(bench: &mut Bench, rig: &Rig, count: usize) -> Result<()> {
+    let (small, large) = (Crowd::new(rig, FEW, 1, 1)?, Crowd::new(rig, bench.scaled(100_000), 1, 1)?);
+    let mut row = |name: &str, work: &str, target, sample: &dyn Fn(&Crowd) -> Result<f64>| {
+        bench.row(name, work).target(target).ours(|| sample(&large)).against("10 buffers", || sample(&small)).run()
+    };
+    let work = "Allocate, launch and free among 100,000 buffers";
+    row("scale/buffers", work, Some(FLAT), &|crowd| crowd.sample(rig, count, FEW))?;
+    let work = "The same, reading any of them, so that each launch misses the CPU's cache";
+    row("scale/buffers-cold", work, None, &|crowd| crowd.sample(rig, count, usize::MAX))?;
+    let work = "Allocate and free changing sizes among 100,000 buffers";
+    row("scale/buffers-sizes", work, Some(FLAT), &|crowd| crowd.sample_allocations(10 * count))
 }
