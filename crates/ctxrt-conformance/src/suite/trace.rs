@@ -33,16 +33,20 @@ fn find<'a>(events: &'a [Value], field: &str, value: &str) -> &'a Value {
 }
 
 fn the_trace_shows_each_kind_of_work_with_device_times() -> Outcome {
+    let mut round_trip = Duration::ZERO;
     let events = traced(|| {
         let first = own_tenant("traced")?;
-        let second = first.with_new_stream()?;
+        let (second, start) = (first.with_new_stream()?, Instant::now());
+        // A track runs early by as long as the device took to start a command, which on a busy host can be long.
+        second.stream.download(&second.stream.zeros::<u8>(1)?)?;
+        round_trip = start.elapsed();
         let mut data = first.stream.upload(&[1u32; 25])?;
         let (graph, ()) = first.context.record(|recorder| first.on(recorder).update(&data, 1, 1))?;
         let hold = first.hold()?;
         first.stream.fill(&mut data, 0)?;
         second.stream.batch(|| (0..3).try_for_each(|_| second.update(&data, 1, 1)))?;
         second.stream.replay(&graph)?;
-        thread::sleep(5 * MOMENT);
+        thread::sleep(round_trip + 5 * MOMENT);
         hold.release();
         second.delay(2 * MOMENT)?;
         second.stream.on_complete(drop)?;
@@ -55,10 +59,10 @@ fn the_trace_shows_each_kind_of_work_with_device_times() -> Outcome {
     let (delay, hold): (Vec<&Value>, _) = holds.into_iter().partition(|event| event["tid"] == affine["tid"]);
     let (&[delay], &[hold]) = (&delay[..], &hold[..]) else { panic!("each stream has one such kernel: {events:?}") };
     assert!(number(delay, "dur") >= MOMENT.as_micros() as f64, "{delay}");
-    // The launch was queued long before it could start. Two tracks' clocks agree only roughly.
+    // The launch was queued long before it could start.
     let lag = number(hold, "ts") + number(hold, "dur") - number(affine, "ts");
     assert!(
-        lag < 3.0 * MOMENT.as_micros() as f64 && number(affine, "ts") <= number(delay, "ts"),
+        lag < (round_trip + 3 * MOMENT).as_micros() as f64 && number(affine, "ts") <= number(delay, "ts"),
         "{hold} {affine} {delay}"
     );
     for category in ["kernel", "copy", "fill", "wait", "host"] {
