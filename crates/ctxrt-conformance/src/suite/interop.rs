@@ -128,7 +128,8 @@ fn a_borrowed_context_and_stream_go_back_to_their_maker() -> Outcome {
 fn an_owned_context_and_stream_are_destroyed() -> Outcome {
     let before = CudaControl::load().live();
     adopt_and_close(Ownership::Owned)?;
-    assert_eq!(CudaControl::load().live(), before);
+    // One of the runtime's threads may be the last to let go of it.
+    eventually("the driver has nothing left", || CudaControl::load().live() == before);
     Ok(())
 }
 
