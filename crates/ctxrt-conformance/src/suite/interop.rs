@@ -75,10 +75,12 @@ fn waits_cover_foreign_work_on_a_raw_stream() -> Outcome {
     let (held, exposed) = (tenant()?, tenant()?);
     let (_scope, raw) = (exposed.context.enter()?, exposed.stream.raw()? as u64);
     exposed.stream.synchronize()?;
+    let start = Instant::now();
     held.delay(5 * MOMENT)?;
-    let event = wait_behind(&held, raw)?;
+    let _event = wait_behind(&held, raw)?;
     exposed.stream.synchronize()?;
-    assert!(event.query()?);
+    // `Event::query` would not do: it asks a second event of the driver's, which is reached a moment after the raw one.
+    assert!(start.elapsed() > 4 * MOMENT, "the wait ended before the foreign work");
     Ok(())
 }
 
