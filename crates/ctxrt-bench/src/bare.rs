@@ -95,6 +95,8 @@ impl Kernel {
 /// The bare driver's [`Lane`].
 pub struct BareLane<'a> {
     pub stream: Stream,
+    /// Whether to launch with `cuLaunchKernelEx`, as ctxrt does, and not with `cuLaunchKernel`.
+    pub extended: bool,
     kernel: &'a Kernel,
     inputs: [u64; 2],
     sum: u64,
@@ -106,7 +108,14 @@ impl<'a> BareLane<'a> {
     pub fn new(kernel: &'a Kernel, shared: Option<&'a Memory>) -> Result<Self> {
         let stream = Stream::create()?;
         let (x, y, sum) = (stream.filled(WORDS, X)?, stream.filled(WORDS, Y)?, stream.filled(WORDS, 0)?);
-        Ok(Self { stream, kernel, inputs: [shared.unwrap_or(&x).0, y.0], sum: sum.0, _memory: [x, y, sum] })
+        Ok(Self {
+            stream,
+            extended: false,
+            kernel,
+            inputs: [shared.unwrap_or(&x).0, y.0],
+            sum: sum.0,
+            _memory: [x, y, sum],
+        })
     }
 
     /// Works on another lane's buffers from now on.
@@ -131,6 +140,22 @@ impl Lane for BareLane<'_> {
             (&raw mut self.sum).cast(),
         ];
         let function = std::ptr::with_exposed_provenance_mut(self.kernel.function);
+        if self.extended {
+            let config = sys::CUlaunchConfig {
+                gridDimX: 1,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: BLOCK,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: 0,
+                hStream: self.stream.0,
+                attrs: null_mut(),
+                numAttrs: 0,
+            };
+            // SAFETY: as below.
+            return Ok(unsafe { sys::cuLaunchKernelEx(&config, function, values.as_mut_ptr(), null_mut()) }.result()?);
+        }
         // SAFETY: these are the kernel's arguments, and each buffer has `WORDS` words.
         Ok(unsafe {
             sys::cuLaunchKernel(function, 1, 1, 1, BLOCK, 1, 1, 0, self.stream.0, values.as_mut_ptr(), null_mut())

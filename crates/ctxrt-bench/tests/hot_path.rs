@@ -25,9 +25,9 @@ fn a_batch_stays_whole_when_each_launch_reads_other_shared_weights() {
         home.synchronize().unwrap();
         let mut pass = || stream.batch(|| weights.iter().try_for_each(|x| add(&stream, &kernel, x, &zero, &mut sum)));
         pass().and_then(|()| pass()).unwrap();
-        let before = ["cuLaunchKernel", "cuGraphLaunch"].map(|function| driver.calls(function));
+        let before = ["cuLaunchKernelEx", "cuGraphLaunch"].map(|function| driver.calls(function));
         pass().unwrap();
-        assert_eq!([driver.calls("cuLaunchKernel") - before[0], driver.calls("cuGraphLaunch") - before[1]], [0, 3]);
+        assert_eq!([driver.calls("cuLaunchKernelEx") - before[0], driver.calls("cuGraphLaunch") - before[1]], [0, 3]);
         assert_eq!(stream.download(&sum).unwrap(), [3 * 5050]);
     });
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::status::Status;
 use crate::stream::Stream;
-use crate::sys::{self, Handle, KernelNode, LaunchAttribute, LaunchConfig};
+use crate::sys::{self, Handle, KernelNode, LaunchAttribute, LaunchConfig, Symbol};
 
 /// Kernels with up to this many parameters launch with no heap allocation.
 const INLINE_PARAMETERS: usize = 256;
@@ -20,7 +20,10 @@ const PLAIN_PARAMETERS: usize = 32;
 #[inline(always)]
 pub fn is_plain(launch: &Launch<'_>) -> bool {
     let Geometry { cluster, cooperative, .. } = launch.geometry;
-    (1..=PLAIN_PARAMETERS).contains(&launch.parameters.len()) && cluster.is_none() && !cooperative
+    (1..=PLAIN_PARAMETERS).contains(&launch.parameters.len())
+        && cluster.is_none()
+        && !cooperative
+        && sys::has(&[Symbol::cuLaunchKernelEx])
 }
 
 /// # Safety
@@ -32,26 +35,14 @@ pub unsafe fn queue_plain(stream: &Stream, launch: &Launch<'_>) -> Result<()> {
         value.write(launch.arguments.as_ptr().wrapping_add(parameter.offset as usize));
     }
     let values = values.as_ptr().cast();
-    let queue = move |raw| {
-        let (Geometry { grid, block, shared_memory, .. }, kernel) = (&launch.geometry, launch.kernel.0 as Handle);
+    stream.enqueue(move |stream| {
+        let Geometry { grid, block, shared_memory, .. } = launch.geometry;
+        let (grid, block) = (axes(grid), axes(block));
+        let config = LaunchConfig { grid, block, shared_memory, stream, attributes: null(), attribute_count: 0 };
+        // This form costs the driver a little less than `cuLaunchKernel`.
         // SAFETY: as the caller promises, and `values` has an address for each parameter.
-        unsafe {
-            sys::cuLaunchKernel(
-                kernel,
-                grid.x,
-                grid.y,
-                grid.z,
-                block.x,
-                block.y,
-                block.z,
-                *shared_memory,
-                raw,
-                values,
-                null(),
-            )
-        }
-    };
-    stream.enqueue(queue)
+        unsafe { sys::cuLaunchKernelEx(&config, launch.kernel.0 as Handle, values, null()) }
+    })
 }
 
 /// Calls `call` with the driver's description of `launch`, whose pointers last for that call.
@@ -115,6 +106,7 @@ pub unsafe fn queue(kernel: &KernelNode, geometry: &Geometry, stream: Handle) ->
     unsafe { sys::cuLaunchKernelEx(&config, function, values, extra) }
 }
 
+#[inline]
 fn axes(size: Dim3) -> [u32; 3] {
     [size.x, size.y, size.z]
 }

@@ -54,6 +54,7 @@ pub unsafe fn resolve(find: impl Fn(&CStr, i32) -> *mut c_void) {
 }
 
 /// Whether the driver has all these functions.
+#[inline]
 pub fn has(symbols: &[Symbol]) -> bool {
     symbols.iter().all(|symbol| !symbol.address().is_null())
 }

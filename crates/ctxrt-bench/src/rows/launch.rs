@@ -47,13 +47,16 @@ fn row(bench: &mut Bench, rig: &Rig, name: &str, work: &str, shape: Shape, targe
     cudarc_input.stream().synchronize()?;
     let mut ours =
         several(threads, || OurLane::new(rig, rig.tenant()?.default_stream(), shared.then_some(&our_input)))?;
-    let mut bare = several(threads, || BareLane::new(&rig.bare, shared.then_some(&bare_input)).map(Checked::new))?;
+    let bare_lane = || BareLane::new(&rig.bare, shared.then_some(&bare_input)).map(Checked::new);
+    let (mut bare, mut extended) = (several(threads, bare_lane)?, several(threads, bare_lane)?);
+    extended.iter_mut().for_each(|checked| checked.lane.extended = true);
     let mut cudarc = several(threads, || CudarcLane::new(rig, shared.then_some(&cudarc_input)))?;
     let race = bench.row(name, work);
     if threads == 1 { race.fine() } else { race }
         .target(target)
         .ours(|| sample(&mut ours, shape, || Ok(())))
-        .against("bare driver", || sample(&mut bare, shape, || rig.bind()))
+        .against("`cuLaunchKernel`", || sample(&mut bare, shape, || rig.bind()))
+        .against("`cuLaunchKernelEx`", || sample(&mut extended, shape, || rig.bind()))
         .against("cudarc", || sample(&mut cudarc, shape, || rig.bind()))
         .run()
 }

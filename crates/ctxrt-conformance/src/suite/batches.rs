@@ -161,7 +161,7 @@ fn a_repeated_sequence_becomes_one_graph() -> Outcome {
     let data = tenant.stream.zeros(1)?;
     append(&tenant, &data, [1, 2, 3])?;
     let calls =
-        || ["cuLaunchKernel", "cuGraphExecKernelNodeSetParams", "cuGraphLaunch"].map(|name| control.calls(name));
+        || ["cuLaunchKernelEx", "cuGraphExecKernelNodeSetParams", "cuGraphLaunch"].map(|name| control.calls(name));
     let [launches, patches, replays] = calls();
     append(&tenant, &data, [1, 9, 3])?;
     assert_eq!(calls(), [launches, patches + 1, replays + 1]);

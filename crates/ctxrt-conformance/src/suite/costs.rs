@@ -44,7 +44,7 @@ fn a_buffer_on_one_stream_costs_no_extra_driver_call() -> Outcome {
         (tenant.stream.upload(&[1u32])?, tenant.stream.upload(&[2u32])?, tenant.stream.zeros::<u32>(1)?);
     // SAFETY: each buffer has one element.
     let launch = |_| unsafe { tenant.stream.launch(tenant.kernel("add"), tenant.shape(1), (1u64, &a, &b, &mut sum)) };
-    assert_eq!(calls_of(|| (0..100).try_for_each(launch))?, [("cuLaunchKernel".into(), 100)]);
+    assert_eq!(calls_of(|| (0..100).try_for_each(launch))?, [("cuLaunchKernelEx".into(), 100)]);
     assert_eq!(calls_of(|| tenant.stream.fill(&mut sum, 1))?, [("cuMemsetD32Async".into(), 1)]);
     let control = CudaControl::load();
     assert_eq!(control.calls("cuStreamWaitEvent"), 0);
@@ -62,7 +62,7 @@ fn moving_a_buffer_to_another_stream_costs_one_wait() -> Outcome {
     hold.release();
     // Work that is known to have ended needs no wait.
     second.stream.synchronize()?;
-    assert_eq!(calls_of(|| first.update(&data, 1, 1))?, [("cuLaunchKernel".into(), 1)]);
+    assert_eq!(calls_of(|| first.update(&data, 1, 1))?, [("cuLaunchKernelEx".into(), 1)]);
     Ok(())
 }
 

@@ -41,7 +41,7 @@ fn a_launch_is_one_driver_call_and_no_allocation() {
         let before = ALLOCATIONS.get();
         (0..50).for_each(|_| _ = queue.launch(&add));
         assert_eq!(ALLOCATIONS.get(), before);
-        assert_eq!(driver.take_thread_calls(), [("cuLaunchKernel".to_owned(), 50)]);
+        assert_eq!(driver.take_thread_calls(), [("cuLaunchKernelEx".to_owned(), 50)]);
     });
 }
 
@@ -86,6 +86,7 @@ fn an_old_driver_lacks_only_what_is_newer() {
     in_child(|driver| {
         driver.set_version(12000);
         driver.hide("cuMemPoolCreate");
+        driver.hide("cuLaunchKernelEx");
         let properties = device(0).properties().clone();
         assert_eq!((&*properties.driver_version, properties.max_argument_bytes), ("12.0", 4096));
         both_workloads();
