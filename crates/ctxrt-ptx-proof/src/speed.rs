@@ -1,4 +1,4 @@
-//! The executor beside plain scalar Rust. Each time is the best of several runs, and every result is compared.
+//! The executor beside plain scalar Rust. Each time is the best of several runs, and the results are compared.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use crate::case::{Case, Random};
 use crate::cpu::Prepared;
 
 const PTX: &str = include_str!("../kernels/speed.ptx");
-const RUNS: usize = 7;
+const RUNS: usize = 5;
 
 /// A kernel, and plain code that works on a copy of its one result.
 pub struct Workload {
@@ -78,31 +78,27 @@ pub fn mandelbrot(n: usize) -> Workload {
     Workload { case, target: 2.0, initial, plain: Box::new(plain) }
 }
 
-fn best(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
-    (0..runs).try_fold(Duration::MAX, |best, _| {
-        let start = Instant::now();
-        work().map(|()| best.min(start.elapsed()))
-    })
-}
-
 impl Workload {
-    /// The best time of the plain code, and its result.
-    pub fn time_plain(&self, runs: usize) -> Result<(Duration, Vec<u32>)> {
-        let mut result = self.initial.clone();
-        let time = best(runs, || {
-            (self.plain)(black_box(&mut result));
-            Ok(())
-        })?;
-        Ok((time, result))
-    }
-
-    /// The best time of the kernel, if it gives what as many runs of the plain code gave.
-    pub fn time_kernel(&self, runs: usize, threads: usize, check_races: bool, expected: &[u32]) -> Result<Duration> {
-        let mut prepared = Prepared::new(&self.case)?;
-        prepared.launch.check_races = check_races;
-        let time = best(runs, || Ok(prepared.run(threads)?))?;
-        let right = prepared.results() == bytemuck::cast_slice(expected);
-        if right { Ok(time) } else { Err(format!("`{}` gave a wrong result", self.case.kernel).into()) }
+    /// The best time of the plain code, and of the kernel on each number of threads with or without the race check.
+    /// They take turns, so that a busy spell of the host falls on all alike.
+    pub fn time<const N: usize>(&self, runs: usize, settings: [(usize, bool); N]) -> Result<(Duration, [Duration; N])> {
+        let (mut prepared, mut expected) = (Prepared::new(&self.case)?, self.initial.clone());
+        let (mut plain, mut kernel) = (Duration::MAX, [Duration::MAX; N]);
+        for _ in 0..runs {
+            for (best, (threads, check_races)) in kernel.iter_mut().zip(settings) {
+                let start = Instant::now();
+                (self.plain)(black_box(&mut expected));
+                plain = plain.min(start.elapsed());
+                prepared.launch.check_races = check_races;
+                let start = Instant::now();
+                prepared.run(threads)?;
+                *best = start.elapsed().min(*best);
+            }
+        }
+        if prepared.results() != bytemuck::cast_slice(&expected) {
+            return Err(format!("`{}` gave a wrong result", self.case.kernel).into());
+        }
+        Ok((plain, kernel))
     }
 }
 
@@ -113,9 +109,8 @@ pub fn report() -> Result<()> {
     println!("|---|---|---|---|---|---|---|");
     // A side of 496 keeps the plain product's columns from sharing cache sets, as they would at 512.
     for (size, workload) in [("496²", matmul(496)), ("1024²", mandelbrot(1024)), ("2²⁴", saxpy(1 << 24))] {
-        let (plain, expected) = workload.time_plain(RUNS)?;
-        let time = |threads, check_races| workload.time_kernel(RUNS, threads, check_races, &expected);
-        let (one, two, all, checked) = (time(1, false)?, time(2, false)?, time(cores, false)?, time(1, true)?);
+        let (plain, [one, two, all, checked]) =
+            workload.time(RUNS, [(1, false), (2, false), (cores, false), (1, true)])?;
         println!(
             "| {} {size} | {plain:.1?} | {one:.1?} | {:.2}× ({}×) | {:.2}× | {:.1}× | {:.2}× |",
             workload.case.kernel,

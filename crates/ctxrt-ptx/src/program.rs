@@ -144,7 +144,11 @@ pub(crate) enum Action {
     /// A kernel argument at a known offset.
     Argument(u32, Type),
     /// A plain load of one word into a narrow register, at this offset in shared or global memory.
-    LoadSharedWord(u64),
+    LoadSharedWord {
+        offset: u64,
+        /// Whether the address register is as it was at the last such load through it that has no guard.
+        unchanged: bool,
+    },
     LoadGlobalWord(u64),
     Load(Access),
     Store(Access),

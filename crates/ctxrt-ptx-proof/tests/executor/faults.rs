@@ -103,7 +103,7 @@ fn a_tile_is_checked_at_both_ends_of_each_half() {
     for (lanes, last_fit) in [(31, 128), (16, 188)] {
         let run = |offset: i32| {
             let body = format!(
-                "and.b32 b, thread, {lanes}; mov.u32 a, tile; mad.lo.u32 a, b, 4, a; ld.shared.u32 a, [a + {offset}];"
+                "and.b32 b, thread, {lanes}; mov.u32 a, tile; mad.lo.u32 a, b, 4, a; ld.shared.u32 b, [a]; ld.shared.u32 b, [a + {offset}];"
             );
             prepare("", &body).run(1)
         };

@@ -4,7 +4,7 @@
 //! also finds the thread to blame.
 
 use super::memory::Request;
-use super::pattern::{Located, Pattern, Spread, read_tile};
+use super::pattern::{Located, Pattern, Spread};
 use super::regions::Span;
 use super::{Core, Result, first_lane};
 use crate::program::{Access, Op, Order};
@@ -138,23 +138,6 @@ impl Core<'_> {
         let short = V::load(&tops[0]).below(end) | V::load(&tops[1]).below(end) << HALF;
         let same = low.equal(V::splat(address)) & high.equal(V::splat(address)) == WHOLE;
         (same && short & mask == 0 && address & (bytes - 1) == 0).then_some(address as usize / 4)
-    }
-
-    /// The inner step of a tiled kernel: each half of a whole warp reads one shared word, or sixteen in a row. Then the
-    /// first address of each half decides the checks.
-    #[inline(always)]
-    pub fn load_tile<V: Half>(&mut self, op: &Op, offset: u32) -> Option<()> {
-        if op.src[0].is_wide() || self.common.shadow.is_some() {
-            return None;
-        }
-        let addresses = halves(self.registers.read::<u32>(op.src[0]));
-        let (start, bytes) = self.job.shared_variable(addresses[0][0].wrapping_add(offset))?;
-        let base = (self.threads.rank * self.common.stride + start - SHARED_START) as usize / 4;
-        let variable = bytemuck::cast_slice(&self.common.shared).get(base..base + bytes as usize / 4)?;
-        let shift = offset.wrapping_sub(start);
-        let words = [read_tile::<V>(variable, &addresses[0], shift)?, read_tile::<V>(variable, &addresses[1], shift)?];
-        *self.registers.target::<u32>(op.dst[0])? = bytemuck::cast(words);
-        Some(())
     }
 
     #[inline(always)]

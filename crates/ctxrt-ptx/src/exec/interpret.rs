@@ -1,5 +1,6 @@
 //! The loop that runs one path's ops.
 
+use super::tile::Tiles;
 use super::warp::Path;
 use super::{Core, Result, special};
 use crate::program::{Action, Op, Scalar};
@@ -40,6 +41,7 @@ impl Core<'_> {
     #[inline(always)]
     fn run<V: Half>(&mut self, ops: &[Op], pc: &mut u32, active: u32, stop: u32) -> Result<Event> {
         let ops = &ops[..ops.len().min(stop as usize)];
+        let (mut tiles, tiled) = (Tiles::default(), active == u32::MAX && self.common.shadow.is_none());
         while let Some(op) = ops.get(*pc as usize) {
             let mut mask = active;
             if op.guard != Slot::NONE {
@@ -51,8 +53,11 @@ impl Core<'_> {
             }
             match op.action {
                 Action::Vector(code) => code.run(&mut self.registers, op, mask),
-                Action::LoadSharedWord(offset) => {
-                    if mask != u32::MAX || self.load_tile::<V>(op, offset as u32).is_none() {
+                Action::LoadSharedWord { offset, unchanged } => {
+                    if !tiled
+                        || op.guard != Slot::NONE
+                        || self.load_tile::<V>(op, offset as u32, unchanged, &mut tiles).is_none()
+                    {
                         self.load_word::<V>(op, Space::Shared, offset, mask, *pc)?;
                     }
                 }

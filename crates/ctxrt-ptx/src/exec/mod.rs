@@ -18,6 +18,7 @@ mod printf;
 mod regions;
 mod shadow;
 mod special;
+mod tile;
 mod warp;
 
 use std::sync::OnceLock;

@@ -69,19 +69,6 @@ impl<V: Half> Located<V> {
     }
 }
 
-#[inline(always)]
-pub(super) fn read_tile<V: Half>(variable: &[u32], addresses: &[u32; HALF], shift: u32) -> Option<V> {
-    // The rotation puts a misaligned address out of bounds.
-    let index = addresses[0].wrapping_add(shift).rotate_right(2) as usize;
-    if V::load(addresses).equal(V::splat(addresses[0])) == WHOLE {
-        Some(V::splat(*variable.get(index)?))
-    } else if V::load(addresses).equal(V::counting(addresses[0], 2)) == WHOLE {
-        Some(V::load(variable.get(index..)?.first_chunk()?))
-    } else {
-        None
-    }
-}
-
 /// Each offset must be that of a valid `T`.
 #[inline(never)]
 unsafe fn gather_half<T: Pod>(base: *const u8, offsets: &[u32; HALF]) -> [T; HALF] {

@@ -1,9 +1,9 @@
-//! Gives a function's registers their rows.
+//! Gives a function's registers their rows, and finds the addresses that stay the same from one load to the next.
 //!
 //! Compilers name a new register for every value. Reusing the rows of short-lived ones keeps a block's registers in the
 //! processor's first-level cache.
 
-use crate::program::Function;
+use crate::program::{Action, Function};
 use crate::registers::Slot;
 
 #[derive(Clone, Copy)]
@@ -17,7 +17,10 @@ struct Life {
 }
 
 pub(super) fn assign_rows(function: &mut Function, registers: usize, labels: &[u32]) {
-    let mut lives = lives(function, registers, labels);
+    let mut is_label = vec![false; function.ops.len()];
+    labels.iter().for_each(|&label| is_label[label as usize] = true);
+    mark_unchanged_addresses(function, registers, &is_label);
+    let mut lives = lives(function, registers, &is_label);
     // Each of these has one entry for narrow registers and one for wide ones.
     let (mut counts, mut free) = ([0; 2], [Vec::new(), Vec::new()]);
     let mut ended = Vec::new();
@@ -46,9 +49,21 @@ pub(super) fn assign_rows(function: &mut Function, registers: usize, labels: &[u
     }
 }
 
-fn lives(function: &Function, registers: usize, labels: &[u32]) -> Vec<Option<Life>> {
-    let mut is_label = vec![false; function.ops.len()];
-    labels.iter().for_each(|&label| is_label[label as usize] = true);
+fn mark_unchanged_addresses(function: &mut Function, registers: usize, is_label: &[bool]) {
+    // For each register, the number of labels before the last load through it, unless it was written since.
+    let (mut loaded, mut region) = (vec![None; registers], 0u32);
+    for (op, &is_label) in function.ops.iter_mut().zip(is_label) {
+        region += u32::from(is_label);
+        if let (Action::LoadSharedWord { unchanged, .. }, Slot::NONE, false) =
+            (&mut op.action, op.guard, op.src[0].is_constant())
+        {
+            *unchanged = loaded[op.src[0].index()].replace(region) == Some(region);
+        }
+        op.dst.iter().filter(|slot| !slot.is_constant()).for_each(|slot| loaded[slot.index()] = None);
+    }
+}
+
+fn lives(function: &Function, registers: usize, is_label: &[bool]) -> Vec<Option<Life>> {
     let (mut lives, mut region) = (vec![None; registers], 0);
     for (index, op) in function.ops.iter().enumerate() {
         region += u32::from(is_label[index]);

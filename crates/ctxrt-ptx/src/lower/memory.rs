@@ -101,7 +101,9 @@ impl Instruction<'_, '_> {
                 .try_for_each(|(to, at)| self.emit(Action::Argument(at, ty), &[to], &[]));
         }
         let action = match (access.space, access.size, count, order, dst[0].is_wide()) {
-            (Space::Shared, 4, 1, Order::Plain, false) => Action::LoadSharedWord(access.offset),
+            (Space::Shared, 4, 1, Order::Plain, false) => {
+                Action::LoadSharedWord { offset: access.offset, unchanged: false }
+            }
             (Space::Global, 4, 1, Order::Plain, false) => Action::LoadGlobalWord(access.offset),
             _ => Action::Load(access),
         };
