@@ -14,7 +14,13 @@ const MIB: f64 = (1 << 20) as f64;
 
 /// What is sampled, and by how much its median may rise from the run's second quarter to its last.
 /// The first quarter fills the runtime's pools and the driver's.
-const GAUGES: [(&str, f64); 3] = [("host memory, MiB", 32.0), ("device memory, MiB", 32.0), ("threads", 8.0)];
+const GAUGES: [(&str, f64); 5] = [
+    ("host memory, MiB", 32.0),
+    ("allocated by malloc, MiB", 32.0),
+    ("mapped files and pinned memory, MiB", 32.0),
+    ("device memory, MiB", 32.0),
+    ("threads", 8.0),
+];
 
 type Sample = [f64; GAUGES.len()];
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -78,13 +84,29 @@ fn plan(device: &Device) -> Outcome<Plan> {
 }
 
 fn sample(context: &Context) -> Outcome<Sample> {
+    let allocated = trim_heap();
     let status = std::fs::read_to_string("/proc/self/status")?;
     let field = |name| {
         let value = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
         value.and_then(|value| value.parse::<f64>().ok()).ok_or_else(|| format!("/proc/self/status has no {name}"))
     };
     let used = context.device().properties().total_memory.saturating_sub(context.free_device_memory()?);
-    Ok([field("VmRSS:")? / 1024.0, used as f64 / MIB, field("Threads:")?])
+    let (resident, anonymous) = (field("VmRSS:")? / 1024.0, field("RssAnon:").unwrap_or(0.0) / 1024.0);
+    Ok([resident, allocated as f64 / MIB, resident - anonymous, used as f64 / MIB, field("Threads:")?])
+}
+
+/// Has the C library give back its free pages, which it otherwise keeps for each thread, and returns the bytes in use.
+/// Those include the driver's.
+fn trim_heap() -> usize {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: both calls only take the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+        let heap = libc::mallinfo2();
+        heap.uordblks + heap.hblkhd
+    }
+    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+    0
 }
 
 /// Prints each gauge's median in each quarter of the run, and fails if one rose.
