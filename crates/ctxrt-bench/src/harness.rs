@@ -113,6 +113,12 @@ impl<'a> Race<'a> {
     }
 }
 
+/// Drops what an operation made, in a way that the compiler cannot see through.
+#[inline]
+pub fn discard<T>(made: Result<T, impl Into<anyhow::Error>>) -> Result<()> {
+    made.map(|value| drop(std::hint::black_box(value))).map_err(Into::into)
+}
+
 /// Seconds for each of `count` operations, which `work` does all of.
 pub fn time(count: usize, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();

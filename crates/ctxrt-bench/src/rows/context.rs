@@ -1,13 +1,12 @@
 //! Making contexts, entering them, and what a partition keeps out.
 
-use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, ensure};
 use ctxrt::{Context, Isolation, Launch};
 
 use crate::bare::{Owned, sys};
-use crate::harness::{Bench, latency, time_each, time_threads};
+use crate::harness::{Bench, discard, latency, time_each, time_threads};
 use crate::rig::{BLOCK, Checked, OurLane, Rig, WORDS, X, Y};
 
 const THREADS: usize = 14;
@@ -46,7 +45,7 @@ fn create(bench: &mut Bench, rig: &Rig) -> Result<()> {
 
 fn enter(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (context, many, few) = (rig.tenant()?, bench.scaled(200_000), bench.scaled(10_000));
-    let ours = |_: &mut ()| (0..many).try_for_each(|_| Ok(drop(black_box(context.enter()?))));
+    let ours = |_: &mut ()| (0..many).try_for_each(|_| discard(context.enter()));
     let push_and_pop = |_: &mut ()| {
         // SAFETY: the context is live, and the thread's stack ends as it began.
         (0..few).try_for_each(|_| unsafe {

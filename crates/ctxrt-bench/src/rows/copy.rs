@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use ctxrt::{Buffer, Context, Stream};
 
 use crate::bare::{self, Owned, sys};
-use crate::harness::{Bench, time_each};
+use crate::harness::{Bench, discard, time_each};
 use crate::report::size_text;
 use crate::rig::Rig;
 
@@ -95,7 +95,7 @@ pub fn slices(bench: &mut Bench, rig: &Rig) -> Result<()> {
         .row("slice/down-new", "Download 256 MiB into a new `Vec`, and drop it")
         .slow()
         .moving(bytes)
-        .ours(|| time_each(1, || Ok(drop(ends.stream.download(&ends.buffer)?))))
+        .ours(|| time_each(1, || discard(ends.stream.download(&ends.buffer))))
         .against("cudarc", || {
             time_each(1, || cudarc.clone_dtoh(&slice).map_or_else(|e| Err(e.into()), |_held| cudarc_wait()))
         })

@@ -1,12 +1,10 @@
 //! Allocating and freeing, and how much the cache holds.
 
-use std::hint::black_box;
-
 use anyhow::Result;
 use ctxrt::Buffer;
 
 use crate::bare::{self, Owned, output, sys};
-use crate::harness::{Bench, time_each};
+use crate::harness::{Bench, discard, time_each};
 use crate::report::Unit;
 use crate::rig::Rig;
 
@@ -46,9 +44,9 @@ impl Pool {
 pub fn run(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (stream, pool, cudarc) = (rig.tenant()?.default_stream(), Pool::new()?, rig.cudarc.new_stream()?);
     // SAFETY: nothing reads the memory.
-    let on_ours = || Ok(drop(black_box(unsafe { stream.uninit::<u8>(BYTES) }?)));
+    let on_ours = || discard(unsafe { stream.uninit::<u8>(BYTES) });
     // SAFETY: nothing reads the memory.
-    let on_cudarc = || Ok(drop(black_box(unsafe { cudarc.alloc::<u8>(BYTES) }?)));
+    let on_cudarc = || discard(unsafe { cudarc.alloc::<u8>(BYTES) });
     let (many, some, few) = (bench.scaled(20_000), bench.scaled(5000), bench.scaled(100));
     bench
         .row("memory/pair", "Allocate and free 1 MiB")

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ctxrt::{Buffer, Launch, Stream};
 
 use super::several;
-use crate::harness::{Bench, time, time_each};
+use crate::harness::{Bench, discard, time, time_each};
 use crate::rig::{BLOCK, Rig, WORDS, X};
 
 /// The least ratio that counts as flat.
@@ -62,7 +62,7 @@ impl Crowd {
     fn sample_allocations(&self, count: usize) -> Result<f64> {
         let mut lengths = (1..=61).map(|blocks| blocks * 1000).cycle();
         // SAFETY: nothing reads the memory.
-        time_each(count, || Ok(drop(unsafe { self.stream.uninit::<u8>(lengths.next().unwrap_or(1)) }?)))
+        time_each(count, || discard(unsafe { self.stream.uninit::<u8>(lengths.next().unwrap_or(1)) }))
     }
 }
 

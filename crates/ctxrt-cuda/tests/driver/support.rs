@@ -75,7 +75,8 @@ pub fn only_on_hardware(test: impl FnOnce()) {
         return on_driver(test);
     }
     let name = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "NOT RUN: {name} needs a real GPU (CTXRT_DEVICE=cuda)").unwrap();
+    // The harness would swallow `eprintln`.
+    let _ = writeln!(std::io::stderr(), "NOT RUN: {name} needs a real GPU (CTXRT_DEVICE=cuda)");
 }
 
 pub fn current() -> usize {
