@@ -2,5 +2,12 @@
 # Loads the kernels of the candle-kernels crate on the CPU device, and compares samples with a GPU's recorded results.
 set -euo pipefail
 
+if ! command -v g++ >/dev/null || ! python3 -m pip --version >/dev/null 2>&1; then
+  root=()
+  [ "$(id -u)" = 0 ] || root=(sudo)
+  "${root[@]}" apt-get update -qq
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends g++ python3-pip >/dev/null
+fi
+
 crates/ctxrt-ptx-proof/candle.sh target/candle
 cargo run --quiet -p ctxrt-ptx-proof -- candle target/candle/ptx
