@@ -15,6 +15,7 @@ cases! {
     an_unknown_kernel_is_named[Kernels],
     kernels_are_listed_and_described[Ptx],
     globals_are_buffers[Ptx],
+    a_shared_module_hides_its_strings[Ptx],
     a_module_serves_every_context_of_its_device[Kernels],
     code_is_cached_by_content[CudaStandIn],
 }
@@ -160,6 +161,19 @@ fn globals_are_buffers() -> Outcome {
     fails(module.global::<u64>("counter"), InvalidArgument, &["counter", "4 bytes", "u64"]);
     drop(module);
     assert_eq!(fast.stream.download(&counter)?, [130]);
+    Ok(())
+}
+
+fn a_shared_module_hides_its_strings() -> Outcome {
+    let text = ".version 7.0\n.target sm_50\n.address_size 64\n.global .align 1 .b8 $str[2] = {97, 0};\n\
+        .visible .entry nothing() { ret; }";
+    let module = tenant()?.context.load_module(text)?;
+    // A device that loads it anew for each tenant has nothing to hide.
+    if module.has_globals() {
+        assert_eq!(module.global::<u8>("$str")?.len(), 2);
+    } else {
+        fails(module.global::<u8>("$str"), NotFound, &["$str"]);
+    }
     Ok(())
 }
 

@@ -130,6 +130,10 @@ impl Module {
     pub fn global<T: Pod>(&self, name: &str) -> Result<Buffer<T>> {
         self.context().call("looking up a global", || {
             check_name(name)?;
+            // Such a module is shared between tenants, so none may reach the compiler's constants in it.
+            if !self.has_globals() {
+                return fail(ErrorKind::NotFound, format!("the module has no global {name:?}, nor any other"));
+            }
             let native = self.context().native()?;
             // SAFETY: the pass keeps the instance loaded.
             let (address, bytes) = unsafe { native.hal.global(self.instance_in(&native)?.1, name) }?;
