@@ -132,7 +132,7 @@ fn every_call(builder: ContextBuilder, call: &dyn Fn(Call<'_>) -> Outcome) -> Ou
     call!(host_task(&stream, drop)).get();
     assert_eq!(call!(other.download(&data)), [1, 1, 2, 3]);
     assert_same(&call!(block_on(stream.download_async(&large))), &pattern(0, MIB), "the download");
-    call!(stream.query().and(context.synchronize()).and(context.health()).and(context.free_device_memory()));
+    call!(stream.query().and(context.synchronize()).and(context.health()).and(context.available_device_memory()));
     call!(context.enter().map(drop));
     drop_each!(large, graph, start, end, data, pinned, tenant, stream, other);
     call!(context.trim_cache());

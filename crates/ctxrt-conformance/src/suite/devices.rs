@@ -32,7 +32,7 @@ fn properties_are_consistent() -> Outcome {
     assert!(properties.units > 0 && properties.units == context.units());
     assert!(properties.max_block.x <= properties.max_threads_per_block && properties.max_grid.x >= 65_535);
     assert!(properties.warp_size <= properties.max_threads_per_block && properties.max_argument_bytes >= 4096);
-    assert!((1..=properties.total_memory).contains(&context.free_device_memory()?));
+    assert!((1..=properties.total_memory).contains(&context.available_device_memory()?));
     Ok(())
 }
 

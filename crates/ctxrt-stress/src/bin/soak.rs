@@ -90,7 +90,7 @@ fn sample(context: &Context) -> Outcome<Sample> {
         let value = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
         value.and_then(|value| value.parse::<f64>().ok()).ok_or_else(|| format!("/proc/self/status has no {name}"))
     };
-    let used = context.device().properties().total_memory.saturating_sub(context.free_device_memory()?);
+    let used = context.device().properties().total_memory.saturating_sub(context.available_device_memory()?);
     let (resident, anonymous) = (field("VmRSS:")? / 1024.0, field("RssAnon:").unwrap_or(0.0) / 1024.0);
     Ok([resident, allocated as f64 / MIB, resident - anonymous, used as f64 / MIB, field("Threads:")?])
 }

@@ -125,8 +125,8 @@ fn the_cache_holds_little_more_than_the_peak() {
 #[ignore = "needs a GPU that nothing else uses"]
 fn the_cache_holds_little_more_than_the_peak_on_a_gpu() {
     let context = Device::open("cuda:0").and_then(|device| device.default_context()).unwrap();
-    let free_at_first = context.free_device_memory().unwrap();
-    let taken = || free_at_first.saturating_sub(context.free_device_memory().unwrap());
+    let free_at_first = context.available_device_memory().unwrap();
+    let taken = || free_at_first.saturating_sub(context.available_device_memory().unwrap());
     let from_driver = |highest, _| {
         if taken() > highest {
             std::thread::sleep(std::time::Duration::from_millis(10));

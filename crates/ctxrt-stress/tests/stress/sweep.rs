@@ -172,7 +172,7 @@ fn use_context(context: &Context, image: &[u8], host_task: &mut dyn FnMut() -> R
     let end = first.record_timed_event()?;
     end.synchronize_timeout(PATIENCE)?;
     end.elapsed_since(&start)?;
-    context.free_device_memory()?;
+    context.available_device_memory()?;
     context.health()
 }
 

@@ -137,7 +137,7 @@ impl Context {
     }
 
     /// The bytes that are free on the whole device, as the driver sees it. Cached memory is not free.
-    pub fn free_device_memory(&self) -> Result<usize> {
+    pub fn available_device_memory(&self) -> Result<usize> {
         self.call("reading the free memory", || Ok(self.native()?.hal.memory_info()?.0))
     }
 

@@ -24,7 +24,7 @@ pub fn faults_and_kills_spare_busy_neighbours() {
     let shared = Device::best().unwrap().default_context().unwrap();
     let neighbours = [Tenant::new(&shared).unwrap(), Tenant::isolated().0];
     let (results, stop) = ([AtomicU64::new(0), AtomicU64::new(0)], AtomicBool::new(false));
-    let (children, free) = (Process::this().children(), shared.free_device_memory().unwrap());
+    let (children, free) = (Process::this().children(), shared.available_device_memory().unwrap());
     std::thread::scope(|scope| {
         for (neighbour, results) in neighbours.iter().zip(&results) {
             scope.spawn(|| {
@@ -38,7 +38,7 @@ pub fn faults_and_kills_spare_busy_neighbours() {
     });
     assert!(results.iter().all(|results| results.load(Ordering::Relaxed) > signals.len() as u64), "{results:?}");
     eventually(children, || Process::this().children());
-    eventually(true, || shared.free_device_memory().unwrap() + MEMORY_SLACK >= free);
+    eventually(true, || shared.available_device_memory().unwrap() + MEMORY_SLACK >= free);
     print!("{faults} faults and {kills} kills beside {results:?} right results: ");
 }
 

@@ -73,7 +73,7 @@ pub fn a_deadline_ends_calls_to_a_stopped_worker() {
     let large_module = format!("{}// {}", super::tenant::KERNELS, "x".repeat(4 << 20));
     std::thread::scope(|scope| {
         scope.spawn(|| assert_fails(tenant.context.load_module(large_module), ErrorKind::Aborted, "deadline"));
-        scope.spawn(|| assert_fails(tenant.context.free_device_memory(), ErrorKind::Aborted, "deadline"));
+        scope.spawn(|| assert_fails(tenant.context.available_device_memory(), ErrorKind::Aborted, "deadline"));
         let full_ring = (0..).try_for_each(|_: u64| tenant.add(&mut values, 1));
         assert_fails(full_ring, ErrorKind::Aborted, "deadline");
     });

@@ -61,7 +61,7 @@ fn use_everything(context: &Context, seed: u64) -> Result<()> {
     let tenant = Tenant::new(context)?;
     let stream = &tenant.stream;
     let start = stream.record_timed_event()?;
-    context.free_device_memory()?;
+    context.available_device_memory()?;
     tenant.add.occupancy(32, 0)?;
     stream.download(&tenant.add.module().global::<u8>("seven")?)?;
     let mut pinned = context.pinned(1024)?;
