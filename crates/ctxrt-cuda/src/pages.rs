@@ -39,7 +39,7 @@ impl Pages {
 
     /// Needs a context of the device current.
     pub fn map(self, bytes: usize) -> Result<u64> {
-        // SAFETY: each call reads its description or writes one handle, and what it made is undone if a later one fails.
+        // SAFETY: each call reads its description or writes one handle, and is undone if a later one fails.
         unsafe {
             let memory = output(|memory| sys::cuMemCreate(memory, bytes, &PageProperties::on(self.device), 0))?;
             let mapped = output(|address| sys::cuMemAddressReserve(address, bytes, 0, 0, 0)).and_then(|address| {

@@ -1,4 +1,4 @@
-//! What the types forbid. Each case is a program that must not compile, beside a twin that must and differs in one part.
+//! What the types forbid. Each case must not compile, beside a twin that must and differs in one part.
 //!
 //! Neither relies on a compiler's wording. Stable rustdoc ignores the error codes, so a CI step checks those.
 
