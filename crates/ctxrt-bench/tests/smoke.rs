@@ -48,7 +48,7 @@ fn the_published_tables_and_chart_are_those_of_the_published_json() {
     let (folder, docs) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"));
     let read = |path: &Path| std::fs::read_to_string(path).unwrap();
     let page = read(&docs.join("performance.md"));
-    std::fs::write(folder.path().join("page.md"), page.replace("| `launch/", "| `stale/")).unwrap();
+    std::fs::write(folder.path().join("page.md"), page.replace("<!-- tables -->", "<!-- tables -->\nstale")).unwrap();
     let json = docs.join("performance.json");
     tables(folder.path(), &["--from", json.to_str().unwrap(), "--page", "page.md", "--chart", "chart.svg"]);
     assert!(read(&folder.path().join("page.md")) == page, "the page is stale");
