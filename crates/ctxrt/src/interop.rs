@@ -174,7 +174,10 @@ impl Stream {
             let prepare = || {
                 let raw = self.raw_handle()?;
                 args.uses.iter().try_for_each(|used| used.region.check_user(context))?;
-                self.queue.submit_point(Work::nothing(&args.uses))?.await_release(self.deadline()).map(|()| raw)
+                self.queue
+                    .submit_point(self.work(&[hal::Command::Nothing], &args.uses))?
+                    .await_release(self.deadline())
+                    .map(|()| raw)
             };
             let (raw, mut outcome) = (context.label(OPERATION, prepare())?, Ok(()));
             let work = ForeignWork { queue: &self.queue, uses: &args.uses, outcome: &mut outcome };

@@ -132,16 +132,21 @@ fn a_wait_that_could_only_deadlock_is_refused() -> Outcome {
 }
 
 fn two_host_tasks_that_wait_for_each_other_are_told() -> Outcome {
-    let (streams, both_queued) = ([tenant()?.stream, tenant()?.stream], Arc::new(Barrier::new(2)));
-    let wait_for_the_other = |own: usize| {
-        let (other, both_queued) = (streams[1 - own].clone(), both_queued.clone());
-        host_task(&streams[own], move |_| {
-            both_queued.wait();
-            other.synchronize().map_err(|error| error.kind())
-        })
-    };
-    let outcomes = [wait_for_the_other(0)?, wait_for_the_other(1)?].map(|reply| reply.get());
-    assert!(outcomes.contains(&Err(WouldDeadlock)), "{outcomes:?}");
+    let awaiting = |stream: &Stream| pollster::block_on(stream.completion());
+    for wait in [Stream::synchronize, awaiting] {
+        let (streams, both_queued) = ([tenant()?.stream, tenant()?.stream], Arc::new(Barrier::new(3)));
+        let wait_for_the_other = |own: usize| {
+            let (other, both_queued) = (streams[1 - own].clone(), both_queued.clone());
+            host_task(&streams[own], move |_| {
+                both_queued.wait();
+                wait(&other).map_err(|error| error.kind())
+            })
+        };
+        let replies = [wait_for_the_other(0)?, wait_for_the_other(1)?];
+        both_queued.wait();
+        let outcomes = replies.map(|reply| reply.get());
+        assert!(outcomes.contains(&Err(WouldDeadlock)), "{outcomes:?}");
+    }
     Ok(())
 }
 

@@ -8,6 +8,7 @@ cases! {
     work_runs_in_order_at_every_priority[Kernels],
     query_and_timed_waits_do_not_wait_for_the_work,
     a_timed_out_download_leaves_the_callers_memory_alone,
+    work_behind_another_threads_large_copy_times_out,
     streams_do_not_wait_for_each_other,
     a_dropped_streams_work_still_runs,
     many_threads_share_one_stream[Kernels],
@@ -66,6 +67,21 @@ fn a_timed_out_download_leaves_the_callers_memory_alone() -> Outcome {
         assert_same(&landing, &vec![2; bytes], "the caller's memory");
     }
     Ok(())
+}
+
+fn work_behind_another_threads_large_copy_times_out() -> Outcome {
+    let tenant = tenant()?;
+    let (buffer, other) = (tenant.stream.zeros::<u8>(5 * MIB)?, tenant.context.create_stream()?.with_timeout(MOMENT));
+    let hold = tenant.hold_on_host()?;
+    std::thread::scope(|scope| {
+        let download = scope.spawn(|| tenant.stream.download(&buffer));
+        // Fills that come before the download has begun are queued.
+        let timed_out = || other.fill(buffer.as_write(), 0).is_err_and(|error| error.kind() == TimedOut);
+        eventually("a fill times out", timed_out);
+        hold.release();
+        assert_same(&join(download)?, &vec![0; 5 * MIB], "the download");
+        Ok(())
+    })
 }
 
 fn streams_do_not_wait_for_each_other() -> Outcome {

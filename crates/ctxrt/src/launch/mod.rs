@@ -150,7 +150,7 @@ impl Stream {
                 uses: declared.as_deref().unwrap_or_default(),
             })];
             let code = Some((kernel.token(), entry.serial, kernel.name()));
-            self.queue.submit(Work { code, ..Work::new(&commands, args.uses) }).map(drop)
+            self.queue.submit(Work { code, ..self.work(&commands, args.uses) }).map(drop)
         })
     }
 }

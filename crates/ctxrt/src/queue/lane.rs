@@ -43,8 +43,8 @@ pub struct Lane {
     /// Callbacks that have been added and have not begun to run.
     waiting: AtomicUsize,
     last_finished_task: AtomicU64,
-    /// What the running callback is blocked on.
-    pub(super) waiting_for: Mutex<Option<Point>>,
+    /// What the running callback waits for, each under the id of its wait.
+    pub(super) waiting_for: Mutex<Vec<(u64, Point)>>,
     /// An error for the first wait that covers its number.
     unreported: Mutex<Option<(u64, hal::Error)>>,
     has_unreported: AtomicBool,
@@ -204,6 +204,7 @@ impl Queue {
             run.is_none_or(|run| contain(|| run(outcome)))
         };
         RUNNING.set(None);
+        self.lane.waiting_for.lock().clear();
         if let Some(number) = task {
             if !returned {
                 self.lane.report_once(number, hal::Error::new(ErrorKind::Panicked, "a host task panicked"));

@@ -24,6 +24,7 @@ use smallvec::SmallVec;
 pub use lane::{Lanes, callback_tenant, in_callback};
 pub use recording::Recording;
 pub use submit::Work;
+pub use wait::Waiting;
 
 use crate::background::{self, poller};
 use crate::context::Tenant;

@@ -11,7 +11,7 @@ use super::held::Held;
 use super::{Point, Points, Queue, STRIDE, State, in_callback};
 use crate::hal::{self, Command};
 use crate::memory::{Admission, Mode, Region, Use};
-use crate::{error, rarely};
+use crate::{deadline_in, error, rarely};
 
 /// How long to wait for another thread to finish the call that queues our dependency, before holding ours on the host.
 const RELEASE_PATIENCE: Duration = Duration::from_micros(100);
@@ -34,12 +34,14 @@ pub struct Work<'a> {
     pub mark: bool,
     /// Whether this is a piece of the transfer that has claimed its buffer.
     pub claimed: bool,
+    /// How long to wait for another transfer's claim.
+    pub timeout: Option<Duration>,
 }
 
 impl<'a> Work<'a> {
     #[inline]
     pub fn new(commands: &'a [Command<'a>], uses: &'a [Use<'a>]) -> Self {
-        Self { commands, uses, code: None, after: None, mark: false, claimed: false }
+        Self { commands, uses, code: None, after: None, mark: false, claimed: false, timeout: None }
     }
 
     pub fn nothing(uses: &'a [Use<'a>]) -> Self {
@@ -150,7 +152,7 @@ impl Queue {
     fn submit_in_general(self: &Arc<Self>, work: &Work<'_>) -> hal::Result<u64> {
         let mut regions = SmallVec::new();
         work.regions(&mut regions);
-        let mut found = Registered::default();
+        let (mut found, deadline) = (Registered::default(), work.timeout.and_then(deadline_in));
         loop {
             let mut state = self.state.lock();
             if state.raw.is_none() {
@@ -168,6 +170,9 @@ impl Queue {
             }
             // A copy in several pieces has one of the buffers, and must not be cut in two.
             drop(state);
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return error::timed_out();
+            }
             std::thread::sleep(Duration::from_micros(50));
         }
     }

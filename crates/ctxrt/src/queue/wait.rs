@@ -9,7 +9,21 @@ use super::held::Held;
 use super::{Point, Queue, lane};
 use crate::error::{fail, timed_out};
 use crate::spin::spin_until;
-use crate::{ErrorKind, hal, life, trace};
+use crate::{ErrorKind, hal, life, trace, unique_id};
+
+/// A callback's wait. It counts until it is dropped or the callback returns.
+pub struct Waiting {
+    caller: Arc<Queue>,
+    id: u64,
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        if !life::forked() {
+            self.caller.lane.waiting_for.lock().retain(|(id, _)| *id != self.id);
+        }
+    }
+}
 
 impl Point {
     /// Blocks until the work has ended, and fails if it did not all run.
@@ -76,23 +90,28 @@ impl Point {
             return Ok(());
         }
         self.queue.release_open_batch(self.number);
-        let caller = lane::running();
+        let _waiting = self.announce_wait()?;
+        let in_time = hal::poll_until(deadline, || {
+            if life::exiting() {
+                return fail(ErrorKind::WouldDeadlock, "the process is exiting, so held work will not run");
+            }
+            self.queue.tenant.fault.check().map(|()| released())
+        })?;
+        if in_time { Ok(()) } else { timed_out() }
+    }
+
+    /// Inside a callback, tells others that it waits for this work, or fails if the work waits for the callback.
+    pub fn announce_wait(&self) -> hal::Result<Option<Waiting>> {
+        let Some(caller) = lane::running() else { return Ok(None) };
+        let id = unique_id();
         // Published before the search, so that of two callbacks that wait for each other, the later one sees it.
-        caller.iter().for_each(|caller| *caller.lane.waiting_for.lock() = Some(self.clone()));
-        let outcome = self.refuse_deadlock().and_then(|()| {
-            hal::poll_until(deadline, || {
-                if life::exiting() {
-                    return fail(ErrorKind::WouldDeadlock, "the process is exiting, so held work will not run");
-                }
-                self.queue.tenant.fault.check().map(|()| released())
-            })
-        });
-        caller.iter().for_each(|caller| *caller.lane.waiting_for.lock() = None);
-        if outcome? { Ok(()) } else { timed_out() }
+        caller.lane.waiting_for.lock().push((id, self.clone()));
+        let waiting = Waiting { caller, id };
+        self.refuse_deadlock().map(|()| Some(waiting))
     }
 
     /// Fails inside a callback that this work waits for.
-    pub fn refuse_deadlock(&self) -> hal::Result<()> {
+    fn refuse_deadlock(&self) -> hal::Result<()> {
         if lane::running().is_some_and(|caller| self.needs_callbacks_of(&caller)) {
             return fail(
                 ErrorKind::WouldDeadlock,
@@ -118,7 +137,7 @@ impl Point {
                     Held::Behind(point, _) => open.push(point.clone()),
                     Held::Task(task) if queue.lane.has_finished_task(*task) => {}
                     Held::Task(_) if queue.id == caller.id => return true,
-                    Held::Task(_) => open.extend(queue.lane.waiting_for.lock().clone()),
+                    Held::Task(_) => open.extend(queue.lane.waiting_for.lock().iter().map(|(_, point)| point.clone())),
                     Held::Command(..) | Held::Mark => {}
                 }
                 if matches!(entry, Held::Task(own) | Held::Command(own, ..) if *own >= number) {
@@ -145,7 +164,7 @@ impl Queue {
     /// Fails inside a callback that this queue's work, or the wait of its running callback, cannot end before.
     pub fn refuse_deadlock(self: &Arc<Self>) -> hal::Result<()> {
         let awaited = self.lane.waiting_for.lock().clone();
-        awaited.into_iter().chain([self.last()]).try_for_each(|point| point.refuse_deadlock())
+        awaited.into_iter().map(|(_, point)| point).chain([self.last()]).try_for_each(|point| point.refuse_deadlock())
     }
 
     fn release_open_batch(self: &Arc<Self>, number: u64) {

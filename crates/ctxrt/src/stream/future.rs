@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::background::WAKERS;
 use crate::memory::Region;
-use crate::queue::Point;
+use crate::queue::{Point, Waiting};
 use crate::{Buffer, Context, MemoryKind, Pod, Result, Slice, Stream, hal, life, transfer};
 
 /// A future that is ready once some work has ended, with the outcome. Dropping it cancels nothing.
@@ -23,6 +23,8 @@ pub struct Completion {
     point: hal::Result<Point>,
     /// Shared with the watcher, from the first poll that has to wait.
     waker: Option<Arc<Mutex<Option<Waker>>>>,
+    /// Set while a callback awaits it.
+    waiting: Option<Waiting>,
 }
 
 /// A future for a buffer's elements. See [`Stream::download_async`].
@@ -67,7 +69,7 @@ impl Stream {
 
 impl Completion {
     pub(super) fn new(context: &Context, point: hal::Result<Point>) -> Self {
-        Self { context: context.clone(), point, waker: None }
+        Self { context: context.clone(), point, waker: None, waiting: None }
     }
 
     fn has_ended(&mut self, waker: &Waker) -> hal::Result<bool> {
@@ -76,7 +78,7 @@ impl Completion {
         if point.query()? {
             return Ok(true);
         }
-        point.refuse_deadlock()?;
+        self.waiting = point.announce_wait()?;
         let is_first = self.waker.is_none();
         let (slot, waker) = (self.waker.get_or_insert_default(), waker.clone());
         let replaced = slot.lock().replace(waker);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::hal::{Command, OwnedCommand};
 use crate::memory::{Mode, Region, Use};
 use crate::native::NativeGraph;
-use crate::queue::{Queue, Recording, Work};
+use crate::queue::{Queue, Recording};
 use crate::{Context, Result, Stream, life};
 
 /// Recorded work, for [`Stream::replay`]. It keeps its buffers and modules alive. Clones are the same graph.
@@ -108,7 +108,7 @@ impl Stream {
             }
             let commands: SmallVec<[_; 1]> = graph.0.commands.iter().map(OwnedCommand::as_command).collect();
             let uses: SmallVec<[_; 32]> = graph.0.regions.iter().map(|(region, mode)| Use::of(region, *mode)).collect();
-            self.queue.submit(Work::new(&commands, &uses)).map(drop)
+            self.queue.submit(self.work(&commands, &uses)).map(drop)
         })
     }
 }

@@ -15,7 +15,9 @@ pub use future::{Completion, Download};
 pub use graph::Graph;
 
 use crate::error::fail;
-use crate::queue::{Point, Queue};
+use crate::hal::Command;
+use crate::memory::Use;
+use crate::queue::{Point, Queue, Work};
 use crate::{Context, ErrorKind, Priority, Result, deadline_in, hal};
 
 /// An ordered queue of work in one context.
@@ -80,7 +82,8 @@ impl Stream {
 
     /// A handle to the same stream, each of whose calls waits at most `timeout` and then gives `TimedOut`.
     ///
-    /// That covers synchronizing, downloads, and uploads that have to wait for staging memory. A copy that timed out
+    /// That covers synchronizing, downloads, and work that waits for staging memory or for another thread's
+    /// large copy of the same buffer. A copy that timed out
     /// may have written part of its destination, and never touches the caller's memory afterwards.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
@@ -125,6 +128,12 @@ impl Stream {
     #[inline]
     pub(crate) fn side_stream(&self) -> Option<&Self> {
         self.owner.as_ref()?.side.as_ref()
+    }
+
+    /// Work that waits for its buffers no longer than this handle allows.
+    #[inline(always)]
+    pub(crate) fn work<'a>(&self, commands: &'a [Command<'a>], uses: &'a [Use<'a>]) -> Work<'a> {
+        Work { timeout: self.timeout, ..Work::new(commands, uses) }
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {

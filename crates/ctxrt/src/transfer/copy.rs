@@ -31,7 +31,7 @@ fn queue(stream: &Stream, to: View<'_>, from: View<'_>) -> hal::Result<()> {
         return record_relayed(stream, to, from);
     }
     let commands = [Command::Copy { to: to.place(), from: from.place(), bytes: to.bytes }];
-    stream.queue.submit(Work::new(&commands, &[to.used(Mode::Write), from.used(Mode::Read)])).map(drop)
+    stream.queue.submit(stream.work(&commands, &[to.used(Mode::Write), from.used(Mode::Read)])).map(drop)
 }
 
 /// Copies where a view is of a context that does not serve the stream's.

@@ -25,7 +25,7 @@ pub fn fill(stream: &Stream, to: View<'_>, value: &[u8]) -> hal::Result<()> {
         let pattern =
             u32::from_le_bytes(std::array::from_fn(|index| if index < width { value[index % value.len()] } else { 0 }));
         let commands = [Command::Fill { to: to.place(), pattern, width: width as u8, count: to.bytes / width }];
-        return stream.queue.submit(Work::new(&commands, &uses)).map(drop);
+        return stream.queue.submit(stream.work(&commands, &uses)).map(drop);
     }
 
     let seed = value.repeat((SEED_BYTES.min(to.bytes) / value.len()).max(1));
@@ -39,5 +39,5 @@ pub fn fill(stream: &Stream, to: View<'_>, value: &[u8]) -> hal::Result<()> {
     if doublings.is_empty() {
         return Ok(());
     }
-    stream.queue.submit(Work { claimed: true, ..Work::new(&doublings, &uses) }).map(drop)
+    stream.queue.submit(Work { claimed: true, ..stream.work(&doublings, &uses) }).map(drop)
 }

@@ -59,7 +59,7 @@ pub fn upload(stream: &Stream, to: View<'_>, data: &[u8], claimed: bool) -> hal:
     }
     if data.len() <= stream.queue.tenant.capabilities.inline_write_limit {
         let (commands, uses) = ([Command::Write { to: to.place(), data }], [to.used(Mode::Write)]);
-        return stream.queue.submit(Work { claimed, ..Work::new(&commands, &uses) }).map(drop);
+        return stream.queue.submit(Work { claimed, ..stream.work(&commands, &uses) }).map(drop);
     }
     Transfer::new(stream, &stream.queue.raw()?, to, Mode::Write, claimed)?.upload(data)
 }
@@ -181,11 +181,11 @@ impl<'a> Transfer<'a> {
 
     fn submit(&self, command: Command<'_>, mark: bool) -> hal::Result<Point> {
         let (commands, uses) = ([command], [self.buffer.used(self.mode)]);
-        self.stream.queue.submit_point(Work { mark, claimed: self.claimed, ..Work::new(&commands, &uses) })
+        self.stream.queue.submit_point(Work { mark, claimed: self.claimed, ..self.stream.work(&commands, &uses) })
     }
 
     fn take_slot(&mut self) -> hal::Result<Taken<'a>> {
-        let (mut taken, native) = (None, self.native);
+        let (mut taken, mut _waiting, native) = (None, None, self.native);
         hal::poll_until(self.deadline, || {
             taken = native.try_stage(self.chunk, self.caught_up)?;
             if taken.is_none() && !self.caught_up {
@@ -193,7 +193,7 @@ impl<'a> Transfer<'a> {
                     Some(start) => start,
                     None => self.submit(Command::Nothing, true)?,
                 };
-                start.refuse_deadlock()?;
+                _waiting = start.announce_wait()?;
                 self.caught_up = self.start.insert(start).poll();
             }
             native.fault.check().map(|()| taken.is_some())
