@@ -10,6 +10,7 @@
 mod batch;
 mod held;
 mod lane;
+mod ordering;
 mod recording;
 mod submit;
 mod wait;
