@@ -131,10 +131,28 @@ pub(crate) struct Op {
     pub src: [Slot; 5],
 }
 
+/// Steps of two loads and a multiply-add, of which only the last sum is used afterwards.
+pub(crate) struct TileProduct {
+    /// The first load's own offset.
+    pub offset: u64,
+    /// For each step, the offsets from the address registers of the first two loads.
+    pub offsets: Vec<[u32; 2]>,
+}
+
+impl TileProduct {
+    pub const OPS_PER_STEP: usize = 3;
+
+    pub fn ops(&self) -> usize {
+        self.offsets.len() * Self::OPS_PER_STEP
+    }
+}
+
 /// Memory actions have their address in `src[0]` and their values after it.
 #[repr(u8)]
 pub(crate) enum Action {
     Vector(Lanewise),
+    /// A `Vector` that is known to be a plain `fma.rn.f32`.
+    MultiplyAdd(Lanewise),
     Scalar(Box<Scalar>),
     Special(Special),
     /// The address of a variable, plus an offset.
@@ -149,6 +167,8 @@ pub(crate) enum Action {
         /// Whether the address register is as it was at the last such load through it that has no guard.
         unchanged: bool,
     },
+    /// The `LoadSharedWord` that begins the inner loop of a tiled product.
+    TileProduct(Box<TileProduct>),
     LoadGlobalWord(u64),
     Load(Access),
     Store(Access),

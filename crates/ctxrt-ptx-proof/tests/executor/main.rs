@@ -6,6 +6,7 @@ mod fuzz;
 mod heap;
 mod input;
 mod printing;
+mod products;
 mod races;
 mod scheduling;
 

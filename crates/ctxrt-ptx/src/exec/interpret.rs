@@ -52,7 +52,7 @@ impl Core<'_> {
                 }
             }
             match op.action {
-                Action::Vector(code) => code.run(&mut self.registers, op, mask),
+                Action::Vector(code) | Action::MultiplyAdd(code) => code.run(&mut self.registers, op, mask),
                 Action::LoadSharedWord { offset, unchanged } => {
                     if !tiled
                         || op.guard != Slot::NONE
@@ -60,6 +60,15 @@ impl Core<'_> {
                     {
                         self.load_word::<V>(op, Space::Shared, offset, mask, *pc)?;
                     }
+                }
+                Action::TileProduct(ref product) => {
+                    // Later loads take their address registers for examined, and this op skips that.
+                    tiles = Tiles::default();
+                    if tiled && self.tile_product::<V>(&ops[*pc as usize..], product).is_some() {
+                        *pc += product.ops() as u32;
+                        continue;
+                    }
+                    self.load_word::<V>(op, Space::Shared, product.offset, mask, *pc)?;
                 }
                 Action::LoadGlobalWord(offset) => self.load_word::<V>(op, Space::Global, offset, mask, *pc)?,
                 Action::Load(ref access) => self.load::<V>(op, access, mask, *pc)?,

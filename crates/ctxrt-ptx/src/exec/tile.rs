@@ -5,9 +5,9 @@
 
 use super::Core;
 use super::pattern::Pattern;
-use crate::program::Op;
-use crate::registers::Slot;
-use crate::simd::{Half, halves};
+use crate::program::{Op, TileProduct};
+use crate::registers::{LANES, Slot};
+use crate::simd::{HALF, Half, Lane, halves};
 use crate::types::SHARED_START;
 
 /// What is known of an address register.
@@ -39,6 +39,15 @@ impl Tile {
     }
 }
 
+#[inline(always)]
+fn multiply_add<V: Half>(a: V, b: V, c: V) -> V {
+    let [a, b, mut c] = bytemuck::cast::<_, [[f32; HALF]; 3]>([a, b, c]);
+    for lane in 0..HALF {
+        c[lane] = a[lane].mul_add(b[lane], c[lane]);
+    }
+    bytemuck::cast(c)
+}
+
 impl Core<'_> {
     /// `None` if the load must take the general way.
     #[inline(always)]
@@ -48,11 +57,42 @@ impl Core<'_> {
             *known = self.examine::<V>(op.src[0], offset);
         }
         let tile = known.as_ref()?;
-        let variable =
-            bytemuck::cast_slice(&self.common.shared).get(tile.start as usize..)?.get(..tile.words as usize)?;
+        let variable = self.variable_of(tile)?;
         let words = [tile.read::<V>(variable, 0, offset)?, tile.read::<V>(variable, 1, offset)?];
         *self.registers.target::<u32>(op.dst[0])? = bytemuck::cast(words);
         Some(())
+    }
+
+    /// Runs the steps with which `ops` begins. `None`, with nothing changed, if they must run one by one.
+    #[inline(always)]
+    pub fn tile_product<V: Half>(&mut self, ops: &[Op], product: &TileProduct) -> Option<()> {
+        let ([left, right, first, .., last], [left_offset, right_offset]) =
+            (ops.get(..product.ops())?, product.offsets[0])
+        else {
+            return None;
+        };
+        let (left, right) =
+            (self.examine::<V>(left.src[0], left_offset)?, self.examine::<V>(right.src[0], right_offset)?);
+        let (left_words, right_words) = (self.variable_of(&left)?, self.variable_of(&right)?);
+        let mut sums = self.registers.halves::<V>(first.src[2]);
+        for &[left_offset, right_offset] in &product.offsets {
+            for (half, sum) in sums.iter_mut().enumerate() {
+                let a = left.read::<V>(left_words, half, left_offset)?;
+                *sum = multiply_add(a, right.read::<V>(right_words, half, right_offset)?, *sum);
+            }
+        }
+        // A NaN stays one through the later steps, so giving it a GPU's bits once is enough.
+        let sums = bytemuck::cast::<_, [f32; LANES]>(sums);
+        let target = self.registers.target::<u32>(last.dst[0])?;
+        for lane in 0..LANES {
+            target[lane] = sums[lane].into_lane();
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn variable_of(&self, tile: &Tile) -> Option<&[u32]> {
+        bytemuck::cast_slice(&self.common.shared).get(tile.start as usize..)?.get(..tile.words as usize)
     }
 
     #[inline(always)]

@@ -21,6 +21,10 @@ pub(super) fn assign_rows(function: &mut Function, registers: usize, labels: &[u
     labels.iter().for_each(|&label| is_label[label as usize] = true);
     mark_unchanged_addresses(function, registers, &is_label);
     let mut lives = lives(function, registers, &is_label);
+    let dies_at = |slot: Slot, index| {
+        !slot.is_constant() && lives[slot.index()].is_some_and(|life| life.short && life.last_use == index)
+    };
+    super::product::mark_products(&mut function.ops, &is_label, dies_at);
     // Each of these has one entry for narrow registers and one for wide ones.
     let (mut counts, mut free) = ([0; 2], [Vec::new(), Vec::new()]);
     let mut ended = Vec::new();

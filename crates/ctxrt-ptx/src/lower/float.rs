@@ -122,6 +122,10 @@ impl Instruction<'_, '_> {
             && self.operands.len() == arity + 1
             && let Some(code) = native(self.opcode, ty)
         {
+            if (arity, ty) == (3, F32) {
+                let (src, dst) = (self.sources(&[ty; 3])?, self.destination(0, ty)?);
+                return self.emit(Action::MultiplyAdd(code), &[dst], &src);
+            }
             return self.vector(ty, &[ty; 3][..arity], code);
         }
         if (rounding, clamps.saturates, clamps.relu) == (Rounding::Nearest, false, false) {

@@ -14,6 +14,7 @@ mod integer;
 mod memory;
 mod narrow;
 mod operands;
+mod product;
 mod special;
 mod sync;
 mod video;
