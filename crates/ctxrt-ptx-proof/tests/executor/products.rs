@@ -60,3 +60,22 @@ fn an_overrun_in_a_later_step_is_reported_at_its_line() {
     let fault = assert_fault(prepare(ptx, 64, &[1.0; 64]).run(1), FaultKind::IllegalAddress, "offset 256");
     assert_eq!(fault.line, line);
 }
+
+#[test]
+fn the_race_check_sees_a_products_reads() {
+    let run = |ptx: String| {
+        let mut prepared = prepare(ptx, 64, &[1.0; 64]);
+        prepared.launch.check_races = true;
+        prepared.run(1)
+    };
+    // Only the product reads this word.
+    let write = "setp.eq.u32 p, thread, 63; @p st.shared.u32 [base+88], 9;";
+    let addresses = "mov.u32 c, base; and.b32 b, thread, 15; mad.lo.u32 d, b, 4, base;";
+    run(kernel(addresses, "", &format!("bar.sync 0; {write}"))).unwrap();
+    assert_fault(run(kernel(addresses, "", write)), FaultKind::Race, "offset 88");
+    assert_fault(
+        run(kernel(addresses, "", "").replace("bar.sync 0; mov.u32 c, base; ld.shared.f32 %t, [c];", "")),
+        FaultKind::Race,
+        "tile",
+    );
+}

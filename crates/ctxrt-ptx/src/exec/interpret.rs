@@ -64,7 +64,7 @@ impl Core<'_> {
                 Action::TileProduct(ref product) => {
                     // Later loads take their address registers for examined, and this op skips that.
                     tiles = Tiles::default();
-                    if tiled && self.tile_product::<V>(&ops[*pc as usize..], product).is_some() {
+                    if active == u32::MAX && self.tile_product::<V>(&ops[*pc as usize..], product).is_some() {
                         *pc += product.ops() as u32;
                         continue;
                     }

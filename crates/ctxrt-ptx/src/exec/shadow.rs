@@ -197,10 +197,24 @@ impl Shadow {
 
     #[inline(always)]
     fn touch_half<V: Half>(&mut self, base: u32, offsets: V, bytes: u32, mask: u32, thread: u32, writes: bool) -> bool {
-        let (cell, stamp) = (((base + offsets.lanes()[0]) >> self.granule_shift) as usize, self.now | thread);
+        (mask == WHOLE
+            && self.touch_pattern::<V>(base + offsets.lanes()[0], Pattern::of(offsets, bytes), bytes, thread, writes))
+            || self.touch_each(base, &offsets.lanes(), bytes, mask, thread, writes)
+    }
+
+    /// Checks and records the plain access of a whole half, whose first thread's is at `offset`. False as for `touch_all`.
+    #[inline(always)]
+    pub fn touch_pattern<V: Half>(
+        &mut self,
+        offset: u32,
+        pattern: Pattern,
+        bytes: u32,
+        thread: u32,
+        writes: bool,
+    ) -> bool {
+        let (cell, stamp) = ((offset >> self.granule_shift) as usize, self.now | thread);
         let cells = (bytes >> self.granule_shift) as usize;
-        let done = match Pattern::of(offsets, bytes) {
-            _ if mask != WHOLE => false,
+        match pattern {
             Pattern::Adjacent => {
                 let (owners, mut part) = (&OWNERS[cells.trailing_zeros() as usize], 0);
                 while part < cells {
@@ -227,8 +241,7 @@ impl Shadow {
                 old
             }
             _ => false,
-        };
-        done || self.touch_each(base, &offsets.lanes(), bytes, mask, thread, writes)
+        }
     }
 
     /// Serves sixteen granules that no other thread has touched in a conflicting way since the epoch.

@@ -5,6 +5,7 @@
 
 use super::Core;
 use super::pattern::Pattern;
+use super::shadow::Shadow;
 use crate::program::{Op, TileProduct};
 use crate::registers::{LANES, Slot};
 use crate::simd::{HALF, Half, Lane, halves};
@@ -48,6 +49,22 @@ fn multiply_add<V: Half>(a: V, b: V, c: V) -> V {
     bytemuck::cast(c)
 }
 
+/// Shows the race check a product's reads, which are within bounds. Noting a read twice does no harm.
+#[inline(always)]
+fn note_reads<V: Half>(shadow: &mut Shadow, tiles: [&Tile; 2], product: &TileProduct, warp: u32) -> Option<()> {
+    for (side, tile) in tiles.into_iter().enumerate() {
+        for half in 0..2 {
+            let (first, thread) =
+                (tile.firsts[half].wrapping_add(tile.start * 4), warp * LANES as u32 + (half * HALF) as u32);
+            for offsets in &product.offsets {
+                let offset = first.wrapping_add(offsets[side]);
+                shadow.touch_pattern::<V>(offset, tile.patterns[half], 4, thread, false).then_some(())?;
+            }
+        }
+    }
+    Some(())
+}
+
 impl Core<'_> {
     /// `None` if the load must take the general way.
     #[inline(always)]
@@ -63,7 +80,7 @@ impl Core<'_> {
         Some(())
     }
 
-    /// Runs the steps with which `ops` begins. `None`, with nothing changed, if they must run one by one.
+    /// Runs the steps with which `ops` begins. `None`, with no register changed, if they must run one by one.
     #[inline(always)]
     pub fn tile_product<V: Half>(&mut self, ops: &[Op], product: &TileProduct) -> Option<()> {
         let ([left, right, first, .., last], [left_offset, right_offset]) =
@@ -80,6 +97,9 @@ impl Core<'_> {
                 let a = left.read::<V>(left_words, half, left_offset)?;
                 *sum = multiply_add(a, right.read::<V>(right_words, half, right_offset)?, *sum);
             }
+        }
+        if let Some(shadow) = &mut self.common.shadow {
+            note_reads::<V>(shadow, [&left, &right], product, self.threads.number)?;
         }
         // A NaN stays one through the later steps, so giving it a GPU's bits once is enough.
         let sums = bytemuck::cast::<_, [f32; LANES]>(sums);
