@@ -25,6 +25,8 @@ pub(crate) struct Function {
     pub is_kernel: bool,
     pub address_taken: bool,
     pub ops: Vec<Op>,
+    /// How many ops at the start give the same in every block. Their registers serve nothing else.
+    pub prologue: u32,
     /// One for each op.
     pub places: Vec<Place>,
     /// The frame has this many one-row registers, then `wide_registers` of two rows.

@@ -36,16 +36,15 @@ pub(super) struct Regions {
 impl Regions {
     #[inline(always)]
     pub fn find(&mut self, address: u64, job: &Job) -> Option<Span> {
-        for span in &self.recent {
-            if address.wrapping_sub(span.start) < span.bytes {
-                return Some(*span);
-            }
-        }
-        self.search(address, job)
+        // Both ways give an index, so that the span is read in place and not passed through the stack.
+        let known = self.recent.iter().position(|span| address.wrapping_sub(span.start) < span.bytes);
+        let index = known.or_else(|| self.search(address, job))?;
+        Some(self.recent[index % self.recent.len()])
     }
 
+    /// Puts the span among the recent ones, and gives its index.
     #[inline(never)]
-    fn search(&mut self, address: u64, job: &Job) -> Option<Span> {
+    fn search(&mut self, address: u64, job: &Job) -> Option<usize> {
         let hosted =
             |region: &Region| Span { start: region.address, bytes: region.bytes, writable: true, hosted: true };
         let workspace =
@@ -64,7 +63,7 @@ impl Regions {
         };
         self.oldest = (self.oldest + 1) % self.recent.len();
         self.recent[self.oldest] = span;
-        span.holds(address, 1).then_some(span)
+        span.holds(address, 1).then_some(self.oldest)
     }
 
     /// Fetches what the op will need two warps later if it keeps its stride. There are too many host instructions

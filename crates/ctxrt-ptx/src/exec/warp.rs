@@ -75,6 +75,8 @@ pub(super) struct Warp {
     pub frames: Vec<Frame>,
     pub free_frames: Vec<u32>,
     pub exchange: Option<Box<Exchange>>,
+    /// Where its next block starts: past the prologue, once that has run.
+    entry: u32,
 }
 
 #[derive(Default)]
@@ -122,7 +124,7 @@ impl Warp {
             cluster_arrived: 0,
             cluster_passed: 0,
         };
-        Self { threads, paths: Vec::new(), frames: vec![frame], free_frames: Vec::new(), exchange: None }
+        Self { threads, paths: Vec::new(), frames: vec![frame], free_frames: Vec::new(), exchange: None, entry: 0 }
     }
 
     pub fn start(&mut self, job: &Job) {
@@ -130,7 +132,8 @@ impl Warp {
         threads.live = u32::MAX >> ((threads.in_block + 1) * LANES as u32).saturating_sub(job.block_threads);
         (threads.wake, threads.cluster_arrived, threads.cluster_passed) = (0, 0, 0);
         threads.local.reset(job.kernel().local_bytes);
-        self.paths.push(Path { frame: 0, pc: 0, mask: threads.live, state: State::Ready });
+        let pc = std::mem::replace(&mut self.entry, self.frames[0].code(job).prologue);
+        self.paths.push(Path { frame: 0, pc, mask: threads.live, state: State::Ready });
         self.free_frames.clear();
         self.free_frames.extend(1..self.frames.len() as u32);
     }

@@ -72,7 +72,7 @@ fn lives(function: &Function, registers: usize, is_label: &[bool]) -> Vec<Option
     for (index, op) in function.ops.iter().enumerate() {
         region += u32::from(is_label[index]);
         let reads = op.src.iter().chain([&op.guard]).map(|slot| (slot, false));
-        let writes = op.dst.iter().map(|slot| (slot, op.guard == Slot::NONE));
+        let writes = op.dst.iter().map(|slot| (slot, op.guard == Slot::NONE && index >= function.prologue as usize));
         for (slot, short) in reads.chain(writes).filter(|(slot, _)| !slot.is_constant()) {
             let life = lives[slot.index()].get_or_insert(Life { region, last_use: index, short, row: None });
             life.last_use = index;

@@ -278,6 +278,7 @@ impl<'a> Builder<'a> {
                 _ => {}
             }
         }
+        super::prologue::gather(&mut function, self.registers as usize, &targets);
         super::allocate::assign_rows(&mut function, self.registers as usize, &targets);
         within(function.narrow_registers + function.wide_registers, limits::REGISTERS, "live registers in a function")
             .map_err(|message| ParseError { line: self.place.line, message })?;

@@ -15,6 +15,7 @@ mod memory;
 mod narrow;
 mod operands;
 mod product;
+mod prologue;
 mod special;
 mod sync;
 mod video;
