@@ -8,7 +8,7 @@ use crate::case::{Case, Random};
 use crate::cpu::Prepared;
 
 const PTX: &str = include_str!("../kernels/speed.ptx");
-const RUNS: usize = 5;
+const RUNS: usize = 11;
 
 /// A kernel, and plain code that works on a copy of its one result.
 pub struct Workload {
@@ -18,6 +18,16 @@ pub struct Workload {
     pub target: f64,
     initial: Vec<u32>,
     plain: Plain,
+}
+
+/// A workload's best times.
+pub struct Times<const N: usize> {
+    /// Of the plain code.
+    pub plain: Duration,
+    /// Of the kernel, in each setting.
+    pub kernel: [Duration; N],
+    /// Of two launches at once that share nothing, on a thread each. It shows what the host's second core is worth.
+    pub pair: Duration,
 }
 
 type Plain = Box<dyn Fn(&mut [u32])>;
@@ -81,10 +91,17 @@ pub fn mandelbrot(n: usize) -> Workload {
 impl Workload {
     /// The best time of the plain code, and of the kernel on each number of threads with or without the race check.
     /// They take turns, so that a busy spell of the host falls on all alike.
-    pub fn time<const N: usize>(&self, runs: usize, settings: [(usize, bool); N]) -> Result<(Duration, [Duration; N])> {
+    pub fn time<const N: usize>(&self, runs: usize, settings: [(usize, bool); N]) -> Result<Times<N>> {
         let (mut prepared, mut expected) = (Prepared::new(&self.case)?, self.initial.clone());
-        let (mut plain, mut kernel) = (Duration::MAX, [Duration::MAX; N]);
+        let (mut plain, mut kernel, mut pair) = (Duration::MAX, [Duration::MAX; N], Duration::MAX);
+        let (one, other) = (Prepared::new(&self.case)?, Prepared::new(&self.case)?);
         for _ in 0..runs {
+            let start = Instant::now();
+            std::thread::scope(|scope| {
+                let beside = scope.spawn(|| other.run(1));
+                one.run(1).and(beside.join().expect("the executor does not panic"))
+            })?;
+            pair = pair.min(start.elapsed());
             for (best, (threads, check_races)) in kernel.iter_mut().zip(settings) {
                 let start = Instant::now();
                 (self.plain)(black_box(&mut expected));
@@ -98,25 +115,28 @@ impl Workload {
         if prepared.results() != bytemuck::cast_slice(&expected) {
             return Err(format!("`{}` gave a wrong result", self.case.kernel).into());
         }
-        Ok((plain, kernel))
+        Ok(Times { plain, kernel, pair })
     }
 }
 
 /// Prints the table.
 pub fn report() -> Result<()> {
     let cores = std::thread::available_parallelism()?.get();
-    println!("| Kernel | Plain Rust | One core | Ratio (target) | 2 cores (1.8×) | {cores} cores | Race check (4×) |");
-    println!("|---|---|---|---|---|---|---|");
+    println!(
+        "| Kernel | Plain Rust | One core | Ratio (target) | 2 cores (1.8×) | 2 separate launches | All {cores} cores | Race check (4×) |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
     // A side of 496 keeps the plain product's columns from sharing cache sets, as they would at 512.
     for (size, workload) in [("496²", matmul(496)), ("1024²", mandelbrot(1024)), ("2²⁴", saxpy(1 << 24))] {
-        let (plain, [one, two, all, checked]) =
-            workload.time(RUNS, [(1, false), (2, false), (cores, false), (1, true)])?;
+        let Times { plain, kernel: [one, two, checked, all], pair } =
+            workload.time(RUNS, [(1, false), (2, false), (1, true), (cores, false)])?;
         println!(
-            "| {} {size} | {plain:.1?} | {one:.1?} | {:.2}× ({}×) | {:.2}× | {:.1}× | {:.2}× |",
+            "| {} {size} | {plain:.1?} | {one:.1?} | {:.2}× ({}×) | {:.2}× | {:.2}× | {:.1}× | {:.2}× |",
             workload.case.kernel,
             one.div_duration_f64(plain),
             workload.target,
             one.div_duration_f64(two),
+            2.0 * one.div_duration_f64(pair),
             one.div_duration_f64(all),
             checked.div_duration_f64(one),
         );
