@@ -172,6 +172,8 @@ pub(crate) enum Action {
     /// The `LoadSharedWord` that begins the inner loop of a tiled product.
     TileProduct(Box<TileProduct>),
     LoadGlobalWord(u64),
+    /// A plain store of a narrow register, at this offset in global memory.
+    StoreGlobalWord(u64),
     Load(Access),
     Store(Access),
     Atomic(Box<Atomic>),

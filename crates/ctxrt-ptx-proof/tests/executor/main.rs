@@ -1,10 +1,12 @@
 //! Tests of the PTX parser and executor.
 
+mod coalesced;
 mod differential;
 mod faults;
 mod fuzz;
 mod heap;
 mod input;
+mod invariants;
 mod printing;
 mod products;
 mod races;

@@ -100,3 +100,11 @@ fn memory_does_not_grow_with_the_grid() {
         assert!(held(body, 20_000) <= held(body, 20) + 256, "{body}");
     }
 }
+
+#[test]
+fn a_barrier_left_unfinished_does_not_count_in_the_next_block() {
+    // Block 0 arrives once at a barrier for two warps. In block 1, the lone warp that waits there is stuck.
+    let body = "setp.ge.u32 p, thread, 32; @p ret; setp.eq.u32 q, block, 0; @q bar.arrive 3, 64; @!q bar.sync 3, 64;";
+    let fault = assert_fault(prepare("", body).run(1), FaultKind::BarrierDeadlock, "1 of its 2 warps");
+    assert_eq!(fault.block[0], 1);
+}

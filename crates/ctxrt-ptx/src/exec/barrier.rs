@@ -103,7 +103,10 @@ impl Barriers {
     }
 
     pub fn reset(&mut self) {
-        self.blocks.fill(Block::default());
+        for block in &mut self.blocks {
+            lanes(std::mem::take(&mut block.begun)).for_each(|number| block.tallies[number] = Tally::default());
+            block.exited_warps = 0;
+        }
         self.cluster_begun = false;
     }
 

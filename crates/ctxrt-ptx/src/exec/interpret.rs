@@ -3,7 +3,7 @@
 use super::tile::Tiles;
 use super::warp::Path;
 use super::{Core, Result, special};
-use crate::program::{Action, Op, Scalar};
+use crate::program::{Access, Action, Op, Scalar};
 use crate::registers::{LANES, Slot, lanes};
 use crate::simd::{Half, best_version};
 use crate::types::Space;
@@ -16,6 +16,8 @@ pub(super) enum Event {
     Looped,
     /// These of its threads run an op that needs the rest of the warp.
     Control(u32),
+    /// These of its threads end.
+    Exited(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +72,16 @@ impl Core<'_> {
                     }
                     self.load_word::<V>(op, Space::Shared, product.offset, mask, *pc)?;
                 }
-                Action::LoadGlobalWord(offset) => self.load_word::<V>(op, Space::Global, offset, mask, *pc)?,
+                Action::LoadGlobalWord(offset) => {
+                    if self.load_coalesced::<V>(op, offset, mask).is_none() {
+                        self.load_word::<V>(op, Space::Global, offset, mask, *pc)?;
+                    }
+                }
+                Action::StoreGlobalWord(offset) => {
+                    if self.store_coalesced::<V>(op, offset, mask).is_none() {
+                        self.store::<V>(op, &Access::word(Space::Global, offset), mask)?;
+                    }
+                }
                 Action::Load(ref access) => self.load::<V>(op, access, mask, *pc)?,
                 Action::Store(ref access) => self.store::<V>(op, access, mask)?,
                 Action::Argument(offset, ty) => {
@@ -94,7 +105,8 @@ impl Core<'_> {
                     }
                     continue;
                 }
-                Action::Branch(_) | Action::Exit | Action::Barrier(_) => return Ok(Event::Control(mask)),
+                Action::Exit => return Ok(Event::Exited(mask)),
+                Action::Branch(_) | Action::Barrier(_) => return Ok(Event::Control(mask)),
                 _ if self.run_rare(op, mask, *pc)? => {}
                 _ => return Ok(Event::Control(mask)),
             }

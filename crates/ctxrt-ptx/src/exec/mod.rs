@@ -9,6 +9,7 @@ mod builtin;
 mod bulk;
 mod call;
 mod cluster;
+mod coalesced;
 mod collective;
 mod interpret;
 mod local;

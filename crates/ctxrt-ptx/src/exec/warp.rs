@@ -239,6 +239,13 @@ impl Warp {
                 self.add(Path { pc: path.pc + 1, mask: path.mask & !mask, ..path });
                 self.control(Path { mask, ..path }, worker, common)?;
             }
+            Event::Exited(mask) => {
+                self.add(Path { pc: path.pc + 1, mask: path.mask & !mask, ..path });
+                self.threads.live &= !mask;
+                if !self.paths.is_empty() {
+                    self.finish_collectives(worker.job, common);
+                }
+            }
         }
         Ok(())
     }
@@ -265,10 +272,6 @@ impl Warp {
             }
             Call(call) => self.call(call, op, path, worker, common)?,
             Return => self.leave(path, job),
-            Exit => {
-                self.threads.live &= !path.mask;
-                self.finish_collectives(job, common);
-            }
             Collective(_) => {
                 self.join_collective(op, path, job);
                 self.finish_collectives(job, common);

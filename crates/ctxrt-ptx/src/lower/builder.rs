@@ -269,8 +269,9 @@ impl<'a> Builder<'a> {
         let targets = self.label_uses.drain(..).map(|LabelUse { name, line, target }| {
             target.ok_or_else(|| ParseError { line, message: format!("the label `{name:.80}` is not defined") })
         });
-        let targets = targets.collect::<Result<Vec<_>, _>>()?;
+        let mut targets = targets.collect::<Result<Vec<_>, _>>()?;
         let mut function = std::mem::take(&mut self.function);
+        super::prologue::gather(&mut function, self.registers as usize, &mut targets);
         for op in &mut function.ops {
             match &mut op.action {
                 Action::Branch(label) => *label = targets[*label as usize],
@@ -278,7 +279,6 @@ impl<'a> Builder<'a> {
                 _ => {}
             }
         }
-        super::prologue::gather(&mut function, self.registers as usize, &targets);
         super::allocate::assign_rows(&mut function, self.registers as usize, &targets);
         within(function.narrow_registers + function.wide_registers, limits::REGISTERS, "live registers in a function")
             .map_err(|message| ParseError { line: self.place.line, message })?;

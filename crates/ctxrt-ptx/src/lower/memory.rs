@@ -116,7 +116,11 @@ impl Instruction<'_, '_> {
         self.arity(2 + usize::from(signals))?;
         let (base, access) = self.address(0, space, ty, count, order)?;
         let values = self.parts(1, ty, count, false)?;
-        self.emit(Action::Store(access), &[], &[&[base], &values[..]].concat())?;
+        let action = match (access.space, access.size, count, order, values[0].is_wide()) {
+            (Space::Global, 4, 1, Order::Plain, false) => Action::StoreGlobalWord(access.offset),
+            _ => Action::Store(access),
+        };
+        self.emit(action, &[], &[&[base], &values[..]].concat())?;
         if signals { self.signal(space, access) } else { Ok(()) }
     }
 

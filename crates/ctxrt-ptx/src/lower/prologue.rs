@@ -5,25 +5,54 @@
 use crate::program::{Action, Function, Op, Special};
 use crate::registers::Slot;
 
-pub(super) fn gather(function: &mut Function, registers: usize, labels: &[u32]) {
+/// The most ops that move. Each keeps a register for good, and a block's registers should fit the first-level cache.
+const MOST: usize = 32;
+
+/// Changes `labels` to match. Branches must not hold their targets yet.
+pub(super) fn gather(function: &mut Function, registers: usize, labels: &mut [u32]) {
     if !function.is_kernel {
         return;
     }
+    let moved = invariant_ops(&function.ops, registers);
+    for (front, &index) in moved.iter().enumerate() {
+        function.ops[front..=index].rotate_right(1);
+        function.places[front..=index].rotate_right(1);
+    }
+    for label in labels {
+        *label += moved.iter().filter(|&&index| index >= *label as usize).count() as u32;
+    }
+    function.prologue = moved.len() as u32;
+}
+
+/// Each is its register's only writer and cannot fault, so running it early changes only undefined values.
+fn invariant_ops(ops: &[Op], registers: usize) -> Vec<usize> {
     let mut writes = vec![0u8; registers];
-    for slot in function.ops.iter().flat_map(|op| op.dst).filter(|slot| !slot.is_constant()) {
+    for slot in ops.iter().flat_map(|op| op.dst).filter(|slot| !slot.is_constant()) {
         writes[slot.index()] = writes[slot.index()].saturating_add(1);
     }
-    let is_invariant = |op: &Op| {
-        matches!(op.action, Action::Argument(..) | Action::Special(Special::Thread(_) | Special::BlockSize(_)))
+    let mut known = vec![false; registers];
+    let is_invariant = |&index: &usize| {
+        let op = &ops[index];
+        let invariant = depends_only_on_sources(&op.action)
             && op.guard == Slot::NONE
+            && op.src.iter().all(|slot| slot.is_constant() || known[slot.index()])
             && !op.dst[0].is_constant()
-            && writes[op.dst[0].index()] == 1
+            && writes[op.dst[0].index()] == 1;
+        if invariant {
+            known[op.dst[0].index()] = true;
+        }
+        invariant
     };
-    // Only the ops before the first label can change places without moving one.
-    let entry = labels.iter().min().map_or(function.ops.len(), |&label| label as usize);
-    let mut ops: Vec<_> = function.ops.drain(..entry).zip(function.places.drain(..entry)).collect();
-    ops.sort_by_key(|(op, _)| !is_invariant(op));
-    function.prologue = ops.partition_point(|(op, _)| is_invariant(op)) as u32;
-    function.places.splice(..0, ops.iter().map(|(_, place)| *place));
-    function.ops.splice(..0, ops.into_iter().map(|(op, _)| op));
+    (0..ops.len()).filter(is_invariant).take(MOST).collect()
+}
+
+/// Within one launch, and for one thread's place in its block.
+fn depends_only_on_sources(action: &Action) -> bool {
+    matches!(
+        action,
+        Action::Vector(_)
+            | Action::Argument(..)
+            | Action::Variable(..)
+            | Action::Special(Special::Thread(_) | Special::BlockSize(_) | Special::GridSize(_))
+    )
 }
