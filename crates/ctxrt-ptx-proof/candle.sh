@@ -1,10 +1,9 @@
 #!/bin/bash
 # Compiles the kernels of the candle-kernels crate, and kernels/library.cu, to FOLDER/ptx with a fixed nvcc.
-# Ten of the crate's files instantiate one template for tensor cores. Without `--all`, only the first of those is compiled.
 # Needs Rust, pip and g++.
 set -euo pipefail
 
-mkdir -p "${1:?usage: candle.sh FOLDER [--all]}"/{ptx,fetch/src}
+mkdir -p "${1:?usage: candle.sh FOLDER}"/{ptx,fetch/src}
 folder=$(realpath "$1")
 library=$(realpath "$(dirname "$0")/kernels/library.cu")
 
@@ -40,6 +39,4 @@ compile() {
 export -f compile
 export NVCC folder
 
-instances=(mmq_gguf/mmq_instance_q4_0.cu)
-[ "${2:-}" = --all ] && instances=(mmq_gguf/mmq_instance_*.cu)
-printf '%s\n' "${instances[@]}" mmq_gguf/mmq_quantize.cu moe/*.cu *.cu | xargs -P "$(nproc)" -I{} bash -c 'compile {}'
+printf '%s\n' mmq_gguf/*.cu moe/*.cu *.cu | xargs -P "$(nproc)" -I{} bash -c 'compile {}'

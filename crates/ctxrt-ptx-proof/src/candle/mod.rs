@@ -54,7 +54,7 @@ pub fn cases(folder: &Path) -> Result<Vec<Case>> {
             let (name, kernel) = (format!("{stem}/{}", case.kernel), kernel.name.clone());
             cases.push(Case { name, kernel, ptx: ptx.into(), tolerance: tolerance.filter(|_| open), ..case });
         }
-        if cases.len() == before && !stem.starts_with("mmq_instance") {
+        if cases.len() == before {
             return Err(format!("{stem}.ptx has no sample").into());
         }
     }

@@ -160,7 +160,7 @@ fn quantised(file: &str, name: &str) -> Option<Sample> {
             let case = Case::new("", "quantize_mmq_q8_1", 2, 128).input(&data("f32", 1024, 1)).sizes(&[0]);
             (case.result("u8", 8 * 144).sizes(&[512, 512, 0, 0, 512]).ints(&[2, 1]), None)
         }
-        "mmq_instance_q4_0" if has("stream_k_fixup") && has("ELi8ELb0") => {
+        _ if file.starts_with("mmq_instance") && has("stream_k_fixup") && has("ELi8ELb0") => {
             let case = Case::new("", "stream_k_fixup", 1, 1).shaped([3, 1], [32, 8]).sizes(&[0, 0]);
             let case = case.output(&data("f32", 1024, 1)).input(&data("f32", 3072, 2)).ints(&[2048, 128, 8]);
             (case.sizes(&[128]).ints(&[1]).sizes(&[0]).ints(&[1]).sizes(&[0]).ints(&[8]), None)
