@@ -27,8 +27,9 @@ pub struct Memory {
 impl Memory {
     /// Makes a buffer, and gives its address.
     pub fn add(&self, contents: &[u8]) -> u64 {
-        let mut storage = vec![0; contents.len() + 2 * ALIGNMENT];
-        let start = storage.as_ptr().align_offset(ALIGNMENT);
+        // With a margin on both sides, a near miss is always reported against this buffer.
+        let mut storage = vec![0; contents.len() + 3 * ALIGNMENT];
+        let start = storage.as_ptr().align_offset(ALIGNMENT) + ALIGNMENT;
         storage[start..][..contents.len()].copy_from_slice(contents);
         let address = (storage.as_mut_ptr().expose_provenance() + start) as u64;
         let region = Region { address, bytes: contents.len() as u64, freed: false, owner: None };
