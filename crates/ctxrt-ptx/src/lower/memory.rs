@@ -11,6 +11,11 @@ use crate::types::{Number, RANK_SHIFT, Space, truth};
 const SPACES: [&str; 9] =
     ["global", "const", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "param::func"];
 
+/// The form that the word actions assume, since they keep nothing of an access but its offset.
+fn is_plain_word(access: Access, register: Slot) -> bool {
+    access.size == 4 && access.count == 1 && access.order == Order::Plain && !register.is_wide()
+}
+
 impl Instruction<'_, '_> {
     pub(super) fn space(&mut self) -> Space {
         match self.take_any(&SPACES) {
@@ -100,11 +105,9 @@ impl Instruction<'_, '_> {
                 .zip(offsets)
                 .try_for_each(|(to, at)| self.emit(Action::Argument(at, ty), &[to], &[]));
         }
-        let action = match (access.space, access.size, count, order, dst[0].is_wide()) {
-            (Space::Shared, 4, 1, Order::Plain, false) => {
-                Action::LoadSharedWord { offset: access.offset, unchanged: false }
-            }
-            (Space::Global, 4, 1, Order::Plain, false) => Action::LoadGlobalWord(access.offset),
+        let action = match (access.space, is_plain_word(access, dst[0])) {
+            (Space::Shared, true) => Action::LoadSharedWord { offset: access.offset, unchanged: false },
+            (Space::Global, true) => Action::LoadGlobalWord(access.offset),
             _ => Action::Load(access),
         };
         self.emit(action, &dst, &[base])
@@ -116,8 +119,8 @@ impl Instruction<'_, '_> {
         self.arity(2 + usize::from(signals))?;
         let (base, access) = self.address(0, space, ty, count, order)?;
         let values = self.parts(1, ty, count, false)?;
-        let action = match (access.space, access.size, count, order, values[0].is_wide()) {
-            (Space::Global, 4, 1, Order::Plain, false) => Action::StoreGlobalWord(access.offset),
+        let action = match (access.space, is_plain_word(access, values[0])) {
+            (Space::Global, true) => Action::StoreGlobalWord(access.offset),
             _ => Action::Store(access),
         };
         self.emit(action, &[], &[&[base], &values[..]].concat())?;

@@ -30,9 +30,11 @@ fn invariant_ops(ops: &[Op], registers: usize) -> Vec<usize> {
     for slot in ops.iter().flat_map(|op| op.dst).filter(|slot| !slot.is_constant()) {
         writes[slot.index()] = writes[slot.index()].saturating_add(1);
     }
-    let mut known = vec![false; registers];
-    let is_invariant = |&index: &usize| {
-        let op = &ops[index];
+    let (mut known, mut found) = (vec![false; registers], Vec::new());
+    for (index, op) in ops.iter().enumerate() {
+        if found.len() == MOST {
+            break;
+        }
         let invariant = depends_only_on_sources(&op.action)
             && op.guard == Slot::NONE
             && op.src.iter().all(|slot| slot.is_constant() || known[slot.index()])
@@ -40,10 +42,10 @@ fn invariant_ops(ops: &[Op], registers: usize) -> Vec<usize> {
             && writes[op.dst[0].index()] == 1;
         if invariant {
             known[op.dst[0].index()] = true;
+            found.push(index);
         }
-        invariant
-    };
-    (0..ops.len()).filter(is_invariant).take(MOST).collect()
+    }
+    found
 }
 
 /// Within one launch, and for one thread's place in its block.
