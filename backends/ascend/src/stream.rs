@@ -167,7 +167,9 @@ impl Bound<'_> {
                 Command::Fill { to, pattern, width: 1, count } => self.fill(keep_alive, to, pattern as u8, count),
                 Command::Fill { .. } => Err(Error::unsupported("fills wider than a byte")),
                 Command::Write { .. } => Err(Error::unsupported("writes that carry their data")),
-                Command::Timestamp(timer) => api.aclrtRecordEvent(Handle::from_bits(timer.0), raw),
+                Command::Timestamp(timer) | Command::StartTimestamp(timer) => {
+                    api.aclrtRecordEvent(Handle::from_bits(timer.0), raw)
+                }
                 Command::Graph(graph) => api.aclmdlRIExecuteAsync(object::<Graph>(graph.0).model, raw),
             }?;
         }

@@ -57,7 +57,7 @@ impl CpuContext {
                 return Ok((Work::Protect(address..address.saturating_add(bytes as u64)), None));
             }
             Command::Graph(_) => return Err(Error::unsupported("native graphs")),
-            Command::Timestamp(timer) => {
+            Command::Timestamp(timer) | Command::StartTimestamp(timer) => {
                 // SAFETY: the caller passes live ids.
                 let timer = unsafe { self.timers.get(timer.0) };
                 return Ok((Work::Timestamp(Arc::clone(&timer)), None));

@@ -25,7 +25,7 @@ use crate::stack::{self, Stack};
 use crate::status::{code, output};
 use crate::stream::{self, Stream};
 use crate::sys::{self, Handle, Symbol};
-use crate::{cluster, fault, launch, module};
+use crate::{cluster, fault, launch, module, timestamp};
 
 /// Unified addressing gives every context of the process one address space. The value spells "cuda".
 const ADDRESS_SPACE: u64 = 0x6375_6461;
@@ -175,7 +175,8 @@ impl Context {
                     2 => sys::cuMemsetD16Async(to.address, pattern as u16, count, raw),
                     _ => sys::cuMemsetD32Async(to.address, pattern, count, raw),
                 }),
-                Command::Timestamp(timer) => stream.enqueue(|raw| sys::cuEventRecord(timer.0 as Handle, raw)),
+                Command::Timestamp(timer) => timestamp::queue(stream, timer),
+                Command::StartTimestamp(timer) => timestamp::queue_start(&self.memory, stream, timer),
                 Command::Graph(graph) => stream.enqueue(|raw| object::<Graph>(graph.0).launch(raw)),
             }
         }

@@ -31,6 +31,7 @@ mod status;
 mod stream;
 mod sys;
 mod throttle;
+mod timestamp;
 
 pub use device::devices;
 pub use library::library_search;

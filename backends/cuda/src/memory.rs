@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ctxrt_hal::{Allocation, Error, EventDriver, MemoryInfo, MemoryKind, Place, Result};
+use parking_lot::Mutex;
 
 use crate::binding::Native;
 use crate::device::Device;
@@ -26,12 +27,17 @@ pub fn several_devices_used() -> bool {
     SEVERAL_DEVICES_USED.load(Ordering::Relaxed)
 }
 
+/// One page, since the pool would take many for less.
+const UNREAD_BYTES: usize = 2 << 20;
+
 pub struct Memory {
     native: Native,
     device: &'static Device,
     pub pages: Option<Pages>,
     pool: Option<Handle>,
     stream: Stream,
+    /// Made at first need.
+    unread: Mutex<Option<Allocation>>,
     _listing: Listing,
 }
 
@@ -44,7 +50,7 @@ impl Memory {
         let _bound = native.bind()?;
         let pages = Mapper::of(device)?.map(|mapper| Pages { device, native, mapper });
         let (stream, _listing) = (Stream::create(native, 0, None, 0)?, Listing::new(device, native));
-        let mut memory = Self { native, device, pages, pool: None, stream, _listing };
+        let mut memory = Self { native, device, pages, pool: None, stream, unread: Mutex::default(), _listing };
         let calls = [
             Symbol::cuMemPoolCreate,
             Symbol::cuMemPoolDestroy,
@@ -90,6 +96,13 @@ impl Memory {
             },
             _ => Err(Error::unsupported("this kind of memory")),
         }
+    }
+
+    /// The address of a device word that any stream may write, unless the device is full.
+    pub fn unread_word(&self) -> Option<u64> {
+        let mut unread = self.unread.lock();
+        *unread = unread.or_else(|| self.allocate(MemoryKind::Device, UNREAD_BYTES).ok());
+        unread.map(|allocation| allocation.address)
     }
 
     fn pages_for(&self, bytes: usize) -> Option<Mapper> {
@@ -189,6 +202,10 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        if let Some(unread) = self.unread.get_mut().take() {
+            // SAFETY: this owns it, and the context's streams have gone.
+            unsafe { self.free(unread) };
+        }
         if let Some(pool) = self.pool {
             // SAFETY: this owns the pool. The driver keeps it until its last allocation is freed.
             self.native.release(|| unsafe { sys::cuMemPoolDestroy(pool) });

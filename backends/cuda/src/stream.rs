@@ -1,6 +1,7 @@
 //! A stream: its commands, its completion number and its capture.
 
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ctxrt_hal::{Allocation, Error, ErrorKind, EventDriver, EventTimeline, Ownership, Result};
@@ -26,6 +27,8 @@ pub struct Stream {
     pub relay: OnceLock<Allocation>,
     /// Where a write's data goes first. Made at first need.
     pub scratch: Mutex<Option<Box<MaybeUninit<Pageable>>>>,
+    /// Whether a copy may have left it in a copy queue. See [`crate::timestamp::queue_start`].
+    pub has_copied: AtomicBool,
     /// An event that is never recorded. Made at first need.
     idle_event: Mutex<Option<u64>>,
     ownership: Ownership,
@@ -77,6 +80,7 @@ impl Stream {
             partition,
             relay: OnceLock::new(),
             scratch: Mutex::default(),
+            has_copied: false.into(),
             idle_event: Mutex::default(),
             ownership,
             event_flags,
@@ -113,6 +117,7 @@ impl Stream {
     /// Like `enqueue`. With no context current, the driver refuses a copy that spans mappings as an invalid value.
     #[inline(always)]
     pub fn enqueue_copy(&self, call: impl Fn(Handle) -> Status) -> Result<()> {
+        self.has_copied.store(true, Ordering::Relaxed);
         let first = (self.raw > sys::STREAM_LEGACY).then(|| call(self.raw));
         match first {
             Some(status) if status.code == code::SUCCESS => Ok(()),

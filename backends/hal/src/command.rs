@@ -173,6 +173,8 @@ pub enum Command<'a> {
     },
     /// Notes the device's time.
     Timestamp(TimerId),
+    /// Like `Timestamp`, for the start of the next command. The back end sees to it that this does not hold that up.
+    StartTimestamp(TimerId),
     /// Runs a graph. Runs of one graph never overlap.
     Graph(GraphId),
     /// Runs a function that [`Calls`](crate::Calls) has prepared. Its number ends with the work that the function queued.
@@ -247,6 +249,7 @@ impl From<&Command<'_>> for OwnedCommand {
             Command::Fill { to, pattern, width, count } => Owned::Plain(Command::Fill { to, pattern, width, count }),
             Command::Protect { address, bytes } => Owned::Plain(Command::Protect { address, bytes }),
             Command::Timestamp(timer) => Owned::Plain(Command::Timestamp(timer)),
+            Command::StartTimestamp(timer) => Owned::Plain(Command::StartTimestamp(timer)),
             Command::Call(call) => Owned::Plain(Command::Call(call)),
             Command::Graph(graph) => Owned::Plain(Command::Graph(graph)),
         })

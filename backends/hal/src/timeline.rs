@@ -66,6 +66,11 @@ impl EventTimeline {
         self.submitted.store(number, Ordering::Release);
     }
 
+    /// Whether all that was submitted is known to have ended.
+    pub fn is_idle(&self) -> bool {
+        self.ended.load(Ordering::Acquire) >= self.submitted.load(Ordering::Acquire)
+    }
+
     /// Implements [`Context::mark`](crate::Context::mark).
     pub fn mark(&self, driver: &impl EventDriver) -> Result<()> {
         self.with_event(driver, self.submitted.load(Ordering::Acquire), |_| Ok(()))

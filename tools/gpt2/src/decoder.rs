@@ -83,12 +83,17 @@ impl Decoder {
         if position >= shape.positions || cache.len() < shape.cache_len(position as usize + 1) {
             return Err(Error::user(format!("position {position} is past the end of the model or of the cache")));
         }
+        if self.settings.launches_as(Launching::Batch) {
+            return stream.batch(|| {
+                self.embed(stream, weights, position, token)?;
+                self.forward(stream, weights, cache)
+            });
+        }
         self.embed(stream, weights, position, token)?;
 
         let addresses = (weights.address(), cache.address());
         match &self.replay {
             _ if self.settings.launches_as(Launching::Plain) => self.forward(stream, weights, cache),
-            _ if self.settings.launches_as(Launching::Batch) => stream.batch(|| self.forward(stream, weights, cache)),
             Replay::Recorded { graph, weights, cache } if (*weights, *cache) == addresses => stream.replay(graph),
             Replay::FirstPass => {
                 self.replay = Replay::NotRecorded;

@@ -46,6 +46,8 @@ pub struct Timeline {
     wanted_later: Mutex<BTreeSet<u64>>,
     /// Whether work is held on the host. Whoever releases any of that calls `announce_release`.
     is_holding: AtomicBool,
+    /// Foreign code may queue work at any time, so an up-to-date number does not prove the stream idle.
+    is_exposed: AtomicBool,
     released_late: Signal,
     failed_polls: AtomicU32,
     fault: Arc<hal::FaultLatch>,
@@ -74,6 +76,7 @@ impl Timeline {
             timings: Timings::default(),
             wanted_later: Mutex::default(),
             is_holding: false.into(),
+            is_exposed: false.into(),
             released_late: Signal::default(),
             failed_polls: 0.into(),
             fault: stream.native.fault.clone(),
@@ -122,6 +125,16 @@ impl Timeline {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.has_ended(self.released())
+    }
+
+    #[inline]
+    pub fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Ordering::Relaxed)
+    }
+
+    /// Set by whoever hands out the native stream, and cleared when the queue retires. Returns the earlier value.
+    pub fn set_exposed(&self, is_exposed: bool) -> bool {
+        self.is_exposed.swap(is_exposed, Ordering::Relaxed)
     }
 
     pub fn has_faulted(&self) -> bool {

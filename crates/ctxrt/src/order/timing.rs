@@ -1,8 +1,9 @@
 //! Device time, for the trace and the statistics.
 //!
-//! Each timed command runs between two timestamps. Devices tell only the time between two of them, in single precision,
-//! so each start is measured from the end before it, and the first is set to the host's clock. Nobody watches for their
-//! end: they are read with the stream's next timed command, or when somebody asks.
+//! Each timed command runs between two timestamps, and one that follows a running command begins at that one's end.
+//! Devices tell only the time between two timestamps, in single precision, so each start is measured from the end before
+//! it, and the first is set to the host's clock. Nobody watches for their end: they are read with the stream's next timed
+//! command, or when somebody asks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -39,7 +40,8 @@ pub struct Timed {
     /// That of its second timestamp.
     pub number: u64,
     pub submitted_at: Instant,
-    pub start: Timer,
+    /// `None` if it starts at the end of the command before it.
+    pub start: Option<Timer>,
     pub end: Timer,
     /// `None` if the back end refused it. Its timers must be kept all the same.
     pub report: Option<Report>,
@@ -68,6 +70,13 @@ impl Timings {
         let unread = unread.get_or_insert_default();
         unread.commands.push_back(command);
         unread.read_ended(timeline);
+    }
+
+    /// Whether the last timed command ends with `number`, and has a timestamp there that is yet to be read.
+    pub fn ends_with(&self, number: u64) -> bool {
+        let unread = self.0.lock();
+        let last = unread.as_ref().and_then(|unread| unread.commands.back());
+        last.is_some_and(|last| last.number == number && last.report.is_some())
     }
 
     /// Reports the commands that are known to have ended, and returns whether some may be left.
@@ -111,7 +120,7 @@ impl Timings {
 impl Unread {
     /// Timers go with their driver context, which other code may have reset since they were used.
     fn read_unless_destroyed(&mut self, timeline: &Timeline) {
-        if self.commands.front().is_some_and(|command| !command.start.native.hal.is_destroyed()) {
+        if self.commands.front().is_some_and(|command| !command.end.native.hal.is_destroyed()) {
             self.read_ended(timeline);
         }
     }
@@ -126,10 +135,13 @@ impl Unread {
 
     fn read(&mut self, timeline: &Timeline, command: Timed) {
         let Some(Report { before, is_measured, slice }) = command.report else { return };
-        let last_end = self.last_end.take().filter(|_| slice.is_some() || before == Gap::ForeignWork);
-        let gap = last_end.as_ref().map_or(Duration::ZERO, |end| elapsed(&end.timer, &command.start));
-        let (free_at, duration) =
-            (last_end.map_or(command.submitted_at, |end| end.time), elapsed(&command.start, &command.end));
+        let last_end = self.last_end.take();
+        let began = command.start.as_ref().or(last_end.as_ref().map(|end| &end.timer));
+        let duration = began.map_or(Duration::ZERO, |began| elapsed(began, &command.end));
+        let last_end = last_end.filter(|_| slice.is_some() || before == Gap::ForeignWork);
+        let gap = (last_end.as_ref().zip(command.start.as_ref()))
+            .map_or(Duration::ZERO, |(end, start)| elapsed(&end.timer, start));
+        let free_at = last_end.map_or(command.submitted_at, |end| end.time);
         // Nothing starts before it was submitted, which also takes out the drift between the two clocks.
         let start = (free_at + gap).max(command.submitted_at);
         if is_measured {

@@ -13,6 +13,9 @@ cases! {
     idle_time_is_never_taken_for_foreign_work[Cuda, Kernels, Direct],
     batches_count_their_hits_and_why_they_were_cut[Cuda, Kernels, Direct, OwnProcess],
     a_timed_batch_takes_two_timestamps[CudaStandIn, Direct, OwnProcess],
+    queued_commands_share_timestamps[CudaStandIn, Direct, OwnProcess],
+    a_timestamp_leaves_the_copy_queue_first[CudaStandIn, Direct, OwnProcess],
+    shared_timestamps_count_neither_idle_time_nor_waits[SpinningKernel],
     a_stopped_worker_holds_up_no_metrics[CpuDevice, Direct, OwnProcess],
     a_device_lists_its_live_contexts[OwnProcess],
     names_stay_text_in_the_metrics[OwnProcess],
@@ -148,13 +151,66 @@ fn a_timed_batch_takes_two_timestamps() -> Outcome {
     let run = || stream.batch(|| (0..200).try_for_each(|_| tenant.update(&data, 1, 1)));
     tenant.context.measure_device_time(true);
     (0..2).try_for_each(|_| run().and_then(|()| stream.synchronize()))?;
+    assert_eq!(driver_calls(["cuGraphLaunch", "cuEventRecord"], run)?, [1, 2]);
+    assert_eq!(stream.download(&data)?, [600]);
+    Ok(())
+}
+
+/// How often this thread calls each of the stand-in's `functions` during `work`.
+fn driver_calls<const N: usize>(functions: [&str; N], work: impl FnOnce() -> ctxrt::Result<()>) -> Outcome<[u64; N]> {
     let control = CudaControl::load();
     control.take_thread_calls();
-    run()?;
+    work()?;
     let calls = control.take_thread_calls();
-    let count = |function| calls.iter().find(|(name, _)| name == function).map(|(_, count)| *count);
-    assert_eq!([count("cuGraphLaunch"), count("cuEventRecord")], [Some(1), Some(2)], "{calls:?}");
-    assert_eq!(stream.download(&data)?, [600]);
+    Ok(functions.map(|function| calls.iter().find(|(name, _)| name == function).map_or(0, |(_, count)| *count)))
+}
+
+fn queued_commands_share_timestamps() -> Outcome {
+    device().set_fair_scheduling(false);
+    let tenant = own_tenant("timed")?;
+    let data = tenant.stream.zeros::<u32>(1)?;
+    let records = || driver_calls(["cuEventRecord"], || (0..10).try_for_each(|_| tenant.update(&data, 1, 1)));
+    let hold = tenant.hold()?;
+    tenant.context.measure_device_time(true);
+    assert_eq!(records()?, [11]);
+    // Foreign work may now lie between any two.
+    tenant.stream.raw()?;
+    assert_eq!(records()?, [20]);
+    hold.release();
+    assert_eq!(tenant.stream.download(&data)?, [20]);
+    Ok(())
+}
+
+fn a_timestamp_leaves_the_copy_queue_first() -> Outcome {
+    let tenant = own_tenant("timed")?;
+    let data = tenant.stream.zeros::<u32>(1)?;
+    let fills = || driver_calls(["cuMemsetD32Async"], || tenant.update(&data, 1, 1).and(tenant.stream.synchronize()));
+    tenant.stream.download(&data)?;
+    assert_eq!(fills()?, [0]);
+    tenant.context.measure_device_time(true);
+    tenant.stream.download(&data)?;
+    assert_eq!([fills()?, fills()?], [[1], [0]]);
+    assert_eq!(tenant.stream.download(&data)?, [3]);
+    Ok(())
+}
+
+fn shared_timestamps_count_neither_idle_time_nor_waits() -> Outcome {
+    let (tenant, neighbour) = (own_tenant("timed")?, own_tenant("slow")?);
+    tenant.context.measure_device_time(true);
+    let start = Instant::now();
+    (0..3).try_for_each(|_| tenant.delay(MOMENT))?;
+    tenant.stream.record_event()?.synchronize()?;
+    let first_three = start.elapsed();
+    // Nobody looks at the stream while it falls idle.
+    tenant.delay(MOMENT)?;
+    thread::sleep(30 * MOMENT);
+    tenant.delay(MOMENT)?;
+    neighbour.delay(30 * MOMENT)?;
+    tenant.stream.wait(&neighbour.stream.record_event()?)?;
+    tenant.delay(MOMENT)?;
+    tenant.stream.synchronize()?;
+    let measured = tenant.context.stats().device_time;
+    assert!((5 * MOMENT..first_three + 25 * MOMENT).contains(&measured), "{measured:?}");
     Ok(())
 }
 

@@ -96,6 +96,7 @@ impl Stream {
             Command::Fill { to, pattern, width, count } => Record::Fill { number, to, pattern, width, count },
             Command::Protect { address, bytes } => Record::Protect { number, address, bytes },
             Command::Timestamp(timer) => Record::Timestamp { number, timer },
+            Command::StartTimestamp(timer) => Record::StartTimestamp { number, timer },
             Command::Graph(graph) => {
                 let (verdict, step) = context.run_of(graph);
                 writer.history.push(number, step);

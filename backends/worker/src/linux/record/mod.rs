@@ -30,6 +30,7 @@ messages! {
         13 => Node { launch: SentLaunch<'a> },
         14 => BuildSequence,
         15 => Patch { graph: GraphId, index: usize, launch: SentLaunch<'a> },
+        16 => StartTimestamp { number: u64, timer: TimerId },
     }
 }
 

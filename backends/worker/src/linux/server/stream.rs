@@ -261,6 +261,7 @@ impl Stream {
                 }
                 Record::Protect { number, address, bytes } => submit(number, Command::Protect { address, bytes }),
                 Record::Timestamp { number, timer } => submit(number, Command::Timestamp(timer)),
+                Record::StartTimestamp { number, timer } => submit(number, Command::StartTimestamp(timer)),
                 Record::Graph { number, graph } => submit(number, Command::Graph(graph)),
                 Record::Call { number, request } => self.call(ticket, number, request),
                 Record::Node { ref launch } => {

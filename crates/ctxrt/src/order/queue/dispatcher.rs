@@ -167,6 +167,8 @@ impl Dispatcher {
 
     /// Has the device hold back later commands until `point`, which is released and of the same native context.
     pub fn wait_on_device(&mut self, point: &Point) -> hal::Result<()> {
+        // Work that was held has had its note taken by an earlier command.
+        self.note_wait();
         let stream = self.stream()?;
         // A retired queue has ended.
         let Ok(other) = point.queue.raw() else { return Ok(()) };

@@ -47,7 +47,7 @@ impl Stopwatch {
         self.foreign_after = None;
     }
 
-    /// Gets ready to time `command`, which takes `number - 1`, behind a timestamp that takes `number - 2`.
+    /// Gets ready to time `command`, which takes `number - 1`, behind any timestamp, which takes `number - 2`.
     ///
     /// `None` if the command is to go plainly. What cannot be timed is left out, and changes no result.
     #[inline(never)]
@@ -74,7 +74,8 @@ impl Stopwatch {
         if !is_worth_it || number - 2 <= self.used_up {
             return None;
         }
-        let (start, end) = (native.timer().ok()?, native.timer().ok()?);
+        let follows_on = self.gap == Gap::Idle && !is_new_track && has_timestamp_ahead(timeline, native);
+        let (start, end) = (if follows_on { None } else { Some(native.timer().ok()?) }, native.timer().ok()?);
         self.used_up = number - 1;
         let report = Some(Report {
             before: std::mem::take(&mut self.gap),
@@ -85,14 +86,26 @@ impl Stopwatch {
     }
 }
 
+/// Whether the stream's last command is a timestamp that the device has yet to reach, so that the next can start there.
+fn has_timestamp_ahead(timeline: &Timeline, native: &Native) -> bool {
+    // A worker's progress is known only late.
+    native.hal.calls().is_none()
+        && !timeline.is_exposed()
+        && !timeline.is_idle()
+        && timeline.timings.ends_with(timeline.released())
+        && timeline.poll().is_ok()
+        && !timeline.is_idle()
+}
+
 impl Lap {
-    /// Submits the first timestamp, and then the command.
+    /// Submits the first timestamp if it has one, and then the command.
     pub fn run(
         &mut self,
         command: &Command<'_>,
         submit: impl Fn(u64, &Command<'_>) -> hal::Result<()>,
     ) -> hal::Result<()> {
-        let began = submit(self.0.number - 2, &Command::Timestamp(self.0.start.id));
+        let began =
+            self.0.start.as_ref().map_or(Ok(()), |start| submit(self.0.number - 2, &Command::StartTimestamp(start.id)));
         let outcome = submit(self.0.number - 1, command);
         self.0.report.take_if(|_| began.is_err() || outcome.is_err());
         outcome

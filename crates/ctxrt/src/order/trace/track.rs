@@ -66,7 +66,7 @@ fn label(command: &Command<'_>, name: Option<&str>) -> Option<Label> {
     let sized = |category, name, bytes: usize| Label { category, name, details: format!(r#""bytes":{bytes}"#) };
     let plain = |category| Label { category, name: name.unwrap_or(category).to_owned(), details: String::new() };
     Some(match command {
-        Command::Nothing | Command::Protect { .. } | Command::Timestamp(_) => return None,
+        Command::Nothing | Command::Protect { .. } | Command::Timestamp(_) | Command::StartTimestamp(_) => return None,
         Command::Launch(hal::Launch { geometry, .. }) => Label {
             category: "kernel",
             name: name.unwrap_or("kernel of a graph").to_owned(),
