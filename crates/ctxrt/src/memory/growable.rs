@@ -137,9 +137,11 @@ impl Arena {
             );
             return fail(ErrorKind::LimitExceeded, message);
         }
-        let segment = Arc::new(native.empty_segment(&self.account, capacity.max(1))?);
+        let segment = Arc::new(native.growable_segment(&self.account, capacity.max(1))?);
         let block = Block { bytes: capacity, ..Block::whole(segment.allocation) };
-        let growable = Arc::new(Growable { segment, len: 0.into(), pages: Mutex::default() });
+        let ends = segment.extents().into_iter().map(|(_, first_page)| first_page).collect();
+        let growable =
+            Arc::new(Growable { segment, len: 0.into(), pages: Mutex::new(Pages { ends, ..Pages::default() }) });
         let add = |state: &mut super::arena::State| {
             state.growable_capacity += capacity as u64;
             state.growables.insert(block.address, growable)

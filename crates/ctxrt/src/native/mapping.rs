@@ -15,6 +15,8 @@ pub struct Mapping {
     /// The sizes of its runs of pages, by address. Asleep, those that it will have again.
     extents: BTreeMap<u64, usize>,
     is_resident: bool,
+    /// Whether it was made as a spare for a growable buffer.
+    pub is_for_growable: bool,
     pub charge: Charge,
 }
 
@@ -46,7 +48,7 @@ impl Mapping {
         charge.add(if kind == MemoryKind::Device { bytes } else { 0 })?;
         let allocation = hal.allocate(kind, bytes)?;
         let extents = BTreeMap::from([(allocation.address, bytes)]);
-        Ok(Self { allocation, origin: Origin::Allocated, extents, is_resident: true, charge })
+        Ok(Self { allocation, origin: Origin::Allocated, extents, is_resident: true, is_for_growable: false, charge })
     }
 
     /// Addresses for `bytes`, with no pages yet.
@@ -56,7 +58,7 @@ impl Mapping {
         let address = pages.reserve(reserved, common.as_ref().map(CommonAddress::get))?;
         let origin = Origin::Reserved { bytes: reserved, common: common.map(Arc::new) };
         let (allocation, charge) = (on_device(address, bytes), Charge::new(account));
-        Ok(Self { allocation, origin, extents: BTreeMap::new(), is_resident: true, charge })
+        Ok(Self { allocation, origin, extents: BTreeMap::new(), is_resident: true, is_for_growable: false, charge })
     }
 
     pub fn import(
@@ -74,7 +76,14 @@ impl Mapping {
         let [hal::SharedPages { address, descriptor, .. }] = shared;
         let origin = Origin::Imported { descriptor, common: Arc::new(common) };
         let (allocation, charge) = (on_device(address, bytes), Charge::new(account));
-        Ok(Self { allocation, origin, extents: BTreeMap::from([(address, bytes)]), is_resident: true, charge })
+        Ok(Self {
+            allocation,
+            origin,
+            extents: BTreeMap::from([(address, bytes)]),
+            is_resident: true,
+            is_for_growable: false,
+            charge,
+        })
     }
 
     pub fn extents(&self) -> &BTreeMap<u64, usize> {

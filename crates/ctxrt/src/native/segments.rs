@@ -18,6 +18,9 @@ const MAX_SPARE_BYTES: usize = 256 << 20;
 /// Pages are quick to get, so fewer of them are worth keeping.
 const MAX_SPARE_PAGE_BYTES: usize = 64 << 20;
 
+/// The addresses of each range that is made ready for a growable buffer. A greater capacity gets a new range.
+const READY_RANGE_BYTES: usize = 64 << 30;
+
 /// One range of addresses. Drop it only when no queued work uses it, or after a fault.
 pub struct Segment {
     pub native: Arc<Native>,
@@ -70,6 +73,24 @@ impl Native {
         Ok(Segment::new(self, Mapping::reserve(self.hal.require_pages()?, account, bytes, false)?, false))
     }
 
+    /// Like `empty_segment`, but its first page may be mapped: see `prepare_growable`.
+    pub fn growable_segment(self: &Arc<Self>, account: &Arc<Account>, bytes: usize) -> hal::Result<Segment> {
+        match self.take_spare(account, |spare| spare.is_for_growable && bytes <= spare.allocation.bytes) {
+            Some(mapping) => Ok(Segment::new(self, mapping, false)),
+            None => self.empty_segment(account, bytes),
+        }
+    }
+
+    /// Keeps a spare range with its first page, which can take the driver milliseconds to map.
+    pub fn prepare_growable(self: &Arc<Self>) -> hal::Result<()> {
+        let pages = self.hal.require_pages()?;
+        let mut mapping = Mapping::reserve(pages, &self.spare_account, READY_RANGE_BYTES, false)?;
+        mapping.is_for_growable = true;
+        let segment = Segment::new(self, mapping, true);
+        // SAFETY: the reservation is new, and has this page.
+        unsafe { segment.commit(segment.allocation.address, pages.page_size()) }
+    }
+
     /// Like `empty_segment`, but it may come with up to `most_mapped` bytes of a closed context's pages, and may pass them
     /// on in turn.
     pub fn reusable_segment(
@@ -80,6 +101,7 @@ impl Native {
     ) -> hal::Result<Segment> {
         let fits = |spare: &Mapping| {
             matches!(spare.origin, Origin::Reserved { .. })
+                && !spare.is_for_growable
                 && spare.allocation.bytes == bytes
                 && spare.committed() <= most_mapped
         };

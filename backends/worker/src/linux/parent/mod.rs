@@ -24,7 +24,9 @@ use context::RemoteContext;
 
 /// A worker holds many tenants, and they hold each other up once its CUDA driver has no work queue left.
 const WORK_QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-/// Without it the driver also makes 32 queues for each copy engine. It sets each up at a start, and resets each after a fault.
+/// The driver's default is 8 and its most 32, with which it takes three times as long to report a kernel's trap.
+const WORK_QUEUES: &str = "16";
+/// Without it the driver makes as many queues for each copy engine. It sets each up at a start, and resets each after a fault.
 const COPY_QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_COPY_CONNECTIONS";
 const REMEDY: &str = "call `ctxrt::serve_if_worker()` first in `main`, or name the `ctxrt` program as the worker";
 
@@ -54,7 +56,7 @@ impl Worker {
         // In its own group, Ctrl-C does not end a worker under a parent that handles the signal.
         command.arg0(&path).args(arguments).arg(ARGUMENT).env(VARIABLE, "1").process_group(0);
         if std::env::var_os(WORK_QUEUES_VARIABLE).is_none() {
-            command.env(WORK_QUEUES_VARIABLE, "32");
+            command.env(WORK_QUEUES_VARIABLE, WORK_QUEUES);
             command.env(COPY_QUEUES_VARIABLE, std::env::var_os(COPY_QUEUES_VARIABLE).unwrap_or("8".into()));
         }
         for (name, value) in environment {

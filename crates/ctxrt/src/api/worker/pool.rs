@@ -25,8 +25,10 @@ const WARM_UP_TIMEOUT: Duration = Duration::from_secs(120);
 const STARTED_TOGETHER: usize = 4;
 /// A stream takes a thread and a round trip to make, so a spare has some ready.
 const READY_STREAMS: usize = 8;
-/// More than the first buffers of the spares that start together take.
-const FIRST_PAGES_BYTES: usize = STARTED_TOGETHER * (8 << 20);
+/// Likewise for growable buffers, such as the KV caches of its first tenants.
+const READY_GROWABLES: usize = 8;
+/// More than the first buffers and ready pages of the spares that start together take.
+const FIRST_PAGES_BYTES: usize = STARTED_TOGETHER * ((8 << 20) + READY_GROWABLES * (2 << 20));
 
 /// The settings of a pool of workers. [`Device::workers`] makes one.
 #[derive(Clone)]
@@ -183,6 +185,10 @@ impl WorkersBuilder {
         // A worker takes nothing of a budget, so a full one must neither fail it nor evict anybody for it.
         if self.device.memory().has_room_for(FIRST_PAGES_BYTES) {
             stream.download(&stream.upload(&[0u8])?)?;
+            // Only a real driver is slow to map. One that has no pages, or none to spare, does without.
+            if worker.native().capabilities.suballocation {
+                let _ = (0..READY_GROWABLES).try_for_each(|_| worker.native().prepare_growable());
+            }
         }
         let mut args = Args::new();
         // Mapping memory would wake its maker.

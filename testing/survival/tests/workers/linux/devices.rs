@@ -7,6 +7,7 @@ use super::tenant::{Placement, Tenant, device, new_worker, refused};
 pub fn register(functions: Functions) -> Functions {
     functions
         .with("uuid", |call| Ok(call.stream().context().device().properties().uuid.unwrap_or_default().to_vec()))
+        .with("work queues", |call| Ok(vec![call.stream().context().device().properties().work_queues as u8]))
         .with("visible devices", |_| Ok(std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default().into_bytes()))
 }
 
@@ -66,4 +67,12 @@ pub fn workers_are_refused_under_mps() -> Result<()> {
     set_variable("CTXRT_ALLOW_MPS", "1");
     Tenant::in_worker(&new_worker()?, "accepting")?.check()?;
     Tenant::new(Placement::Process)?.check()
+}
+
+pub fn a_worker_asks_for_more_work_queues_unless_the_user_has_chosen() -> Result<()> {
+    let queues = || new_worker()?.context().build()?.default_stream().call("work queues", ());
+    assert_eq!(queues()?, [16]);
+    set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "4");
+    assert_eq!(queues()?, [4]);
+    Ok(())
 }

@@ -128,6 +128,7 @@ const NO_GPU: &[Scenario] = scenarios![
 
 const CUDA: &[Scenario] = scenarios![
     Once devices::every_spelling_of_a_uuid_opens_its_device,
+    Once devices::a_worker_asks_for_more_work_queues_unless_the_user_has_chosen,
 ];
 
 const STAND_IN: &[Scenario] = scenarios![
@@ -136,6 +137,7 @@ const STAND_IN: &[Scenario] = scenarios![
     Everywhere statistics::the_local_memory_of_functions_is_counted_and_capped,
     Once statistics::a_function_waits_by_the_policy_of_its_context,
     Once devices::workers_are_refused_under_mps,
+    Once pools::a_spare_has_pages_for_its_first_growable_buffers,
 ];
 
 /// Run under fair scheduling with one work queue, where no stream ever gets a turn.

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use ctxrt::{Error, ErrorKind, Frozen, Functions, Isolation, Priority, Result};
+use ctxrt::{Bytes, Error, ErrorKind, Frozen, Functions, Isolation, Priority, Result};
 use rustix::process::Signal;
 
 use super::processes::{Process, eventually};
@@ -183,5 +183,25 @@ pub fn what_a_warm_up_freezes_serves_later_contexts() -> Result<()> {
         stream.call("copy weights", (&mut copy,))?;
         assert_eq!(stream.download(&copy)?, [8, 9]);
     }
+    Ok(())
+}
+
+pub fn a_spare_has_pages_for_its_first_growable_buffers() -> Result<()> {
+    let tenant = Tenant::in_worker(&new_worker()?, "growing")?;
+    let (stream, mut kept) = (&tenant.stream, Vec::new());
+    let maps = || stream.call("driver calls", (Bytes(b"cuMemMap"),));
+    let mut maps_for = |capacity| -> Result<bool> {
+        let (before, mut buffer) = (maps()?, stream.growable::<u8>(capacity)?);
+        stream.resize(&mut buffer, MIB)?;
+        let has_mapped = maps()? != before;
+        stream.fill(&mut buffer, 7)?;
+        stream.resize(&mut buffer, 3 * MIB)?;
+        tenant.context.sleep()?;
+        assert!(stream.download(&buffer)? == [vec![7; MIB], vec![0; 2 * MIB]].concat());
+        kept.push(buffer);
+        Ok(has_mapped)
+    };
+    assert!(maps_for(65 << 30)?, "a ready range is too short for this capacity");
+    assert_eq!((0..9).map(|_| maps_for(1 << 30)).collect::<Result<Vec<_>>>()?, [&[false; 8][..], &[true]].concat());
     Ok(())
 }
