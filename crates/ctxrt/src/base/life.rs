@@ -4,6 +4,8 @@
 //! and every `Drop` returns before it takes a lock. At exit the driver tears itself down, so the runtime's threads
 //! must have left it by then.
 
+use std::any::TypeId;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
@@ -19,6 +21,11 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXIT_HOOK: OnceLock<fn()> = OnceLock::new();
 static RUNNING: LazyLock<Gate> = LazyLock::new(Gate::default);
+static DROPPING_VALUES: LazyLock<Gate> = LazyLock::new(Gate::default);
+
+unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+}
 
 #[inline]
 pub fn forked() -> bool {
@@ -81,12 +88,34 @@ pub fn watch_for_exit_after(driver: Option<&'static str>) {
     extern "C" fn at_exit() {
         if !forked() && !exiting() {
             EXIT_HOOK.get().inspect(|hook| hook());
-            RUNNING.close();
-            let _ = wait_until(&RUNNING.drained, deadline_in(EXIT_PATIENCE), || Ok(RUNNING.is_drained()));
+            drain(&RUNNING);
         }
     }
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-    }
     atexit(at_exit);
+}
+
+/// Call before leaving users' values of these types to a runtime thread to drop.
+///
+/// Their destructors call libraries such as cuBLAS. Those start later than the driver, and so tear themselves down before
+/// the handler above runs. Each new type therefore gets a handler that is later still.
+pub fn watch_for_exit_after_values(types: impl IntoIterator<Item = TypeId>) {
+    static SEEN: parking_lot::Mutex<BTreeSet<TypeId>> = parking_lot::Mutex::new(BTreeSet::new());
+    extern "C" fn at_exit() {
+        if !forked() && !DROPPING_VALUES.is_closed() {
+            drain(&DROPPING_VALUES);
+        }
+    }
+    if types.into_iter().filter(|&id| SEEN.lock().insert(id)).count() > 0 {
+        atexit(at_exit);
+    }
+}
+
+/// Lets a runtime thread drop such values, unless the process is exiting.
+pub fn pass_to_drop_values() -> Option<Pass<'static>> {
+    DROPPING_VALUES.enter()
+}
+
+fn drain(gate: &Gate) {
+    gate.close();
+    let _ = wait_until(&gate.drained, deadline_in(EXIT_PATIENCE), || Ok(gate.is_drained()));
 }

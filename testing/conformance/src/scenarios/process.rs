@@ -1,5 +1,7 @@
 //! Faults, `fork` and `exit`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use crate::support::*;
 
 cases! {
@@ -9,6 +11,7 @@ cases! {
     a_forked_child_gets_a_named_error[OwnProcess],
     the_process_exits_with_live_handles_and_queued_work,
     a_callback_ends_the_process,
+    a_library_outlasts_the_destructor_of_a_state,
 }
 
 fn a_fault_ends_every_wait_callback_and_future() -> Outcome {
@@ -160,5 +163,37 @@ fn a_callback_ends_the_process() -> Outcome {
         Ok(())
     })?;
     assert!(output.status.code() == Some(7) && output.stderr.is_empty(), "{output:?}");
+    Ok(())
+}
+
+fn a_library_outlasts_the_destructor_of_a_state() -> Outcome {
+    static IS_IN_LIBRARY: AtomicBool = AtomicBool::new(false);
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    struct Handle;
+    impl Drop for Handle {
+        fn drop(&mut self) {
+            IS_IN_LIBRARY.store(true, Ordering::SeqCst);
+            HAS_BEGUN.store(true, Ordering::SeqCst);
+            thread::sleep(5 * MOMENT);
+            IS_IN_LIBRARY.store(false, Ordering::SeqCst);
+        }
+    }
+    extern "C" fn tear_library_down() {
+        if IS_IN_LIBRARY.load(Ordering::SeqCst) {
+            std::process::abort();
+        }
+    }
+    let output = as_program(&[], || {
+        let open = |call: &ctxrt::Call| {
+            // SAFETY: the handler is part of this program.
+            unsafe { libc::atexit(tear_library_down) };
+            call.state(|| Ok(Handle)).map(drop)
+        };
+        ctxrt::Functions::new().with("open", open).serve_if_worker();
+        device().context().build()?.default_stream().call("open", ())?;
+        eventually("the destructor has begun", || HAS_BEGUN.load(Ordering::SeqCst));
+        Ok(())
+    })?;
+    assert!(output.status.success(), "{output:?}");
     Ok(())
 }
