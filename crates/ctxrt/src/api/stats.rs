@@ -79,8 +79,12 @@ impl Context {
 
     /// Starts or stops adding to [`Stats::device_time`], which is off at first.
     ///
-    /// Each launch, copy and graph then runs between two timestamps, so it costs least with graphs and batches.
+    /// Launches, copies and graphs then run between timestamps, so it costs least with graphs and batches. On CUDA, a
+    /// loop that waits for each short burst of work is mostly timed by the host, while that agrees with them to a tenth.
     pub fn measure_device_time(&self, is_measured: bool) {
         self.tenant().measures_device_time.store(is_measured, Ordering::Relaxed);
+        if !is_measured && !life::forked() {
+            self.tenant().queues().iter().for_each(|queue| queue.stop_measuring());
+        }
     }
 }

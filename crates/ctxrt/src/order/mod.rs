@@ -9,6 +9,7 @@ mod fairness;
 mod fallible;
 #[cfg(all(test, feature = "cpu"))]
 pub mod fixture;
+mod host_clock;
 mod loans;
 mod mappings;
 mod peers;

@@ -1,6 +1,7 @@
 //! Positions in queues, and waiting for them on the host.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -117,7 +118,11 @@ impl Point {
         let _span = trace::Span::start(self.queue.tenant.id, self.queue.id, "wait");
         let start = Instant::now();
         let outcome = self.block_untimed(start, deadline);
-        self.queue.tenant.count_wait(start.elapsed());
+        let (Queue { tenant, timeline, .. }, end) = (&*self.queue, Instant::now());
+        tenant.count_wait(end - start);
+        if tenant.measures_device_time.load(Ordering::Relaxed) {
+            timeline.host_clock.note_wait(timeline, start, end);
+        }
         outcome
     }
 

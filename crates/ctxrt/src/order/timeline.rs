@@ -7,8 +7,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::time::Instant;
 
 use super::counters::{Counters, ReservedNumbers};
+use super::host_clock::HostClock;
 use super::poller::{self, Polled, Watcher};
 use super::timing::Timings;
 use crate::base::deadline::{Deadline, wait_until};
@@ -42,6 +44,7 @@ pub struct Timeline {
     pub counters: Counters,
     reserved: ReservedNumbers,
     pub timings: Timings,
+    pub host_clock: HostClock,
     /// Each becomes wanted once it is released.
     wanted_later: Mutex<BTreeSet<u64>>,
     /// Whether work is held on the host. Whoever releases any of that calls `announce_release`.
@@ -74,6 +77,7 @@ impl Timeline {
             counters: Counters::default(),
             reserved: ReservedNumbers::default(),
             timings: Timings::default(),
+            host_clock: HostClock::default(),
             wanted_later: Mutex::default(),
             is_holding: false.into(),
             is_exposed: false.into(),
@@ -268,6 +272,7 @@ impl Timeline {
     /// Lets go of the native stream, whose numbering its next user continues.
     pub fn retire(&self) {
         self.timings.close(self);
+        self.host_clock.note_poll(self, Instant::now());
         let stream = self.stream.lock().take();
         if let Some(stream) = stream {
             stream.last_number.store(self.released(), Ordering::Relaxed);

@@ -12,10 +12,11 @@ cases! {
     a_wait_counts_after_its_stream_has_gone[SpinningKernel],
     idle_time_is_never_taken_for_foreign_work[Cuda, Kernels, Direct],
     batches_count_their_hits_and_why_they_were_cut[Cuda, Kernels, Direct, OwnProcess],
-    a_timed_batch_takes_two_timestamps[CudaStandIn, Direct, OwnProcess],
+    a_traced_batch_takes_two_timestamps[CudaStandIn, Direct, OwnProcess],
     queued_commands_share_timestamps[CudaStandIn, Direct, OwnProcess],
     a_timestamp_leaves_the_copy_queue_first[CudaStandIn, Direct, OwnProcess],
     shared_timestamps_count_neither_idle_time_nor_waits[SpinningKernel],
+    a_loop_of_short_bursts_is_measured_whatever_follows_it[SpinningKernel],
     a_stopped_worker_holds_up_no_metrics[CpuDevice, Direct, OwnProcess],
     a_device_lists_its_live_contexts[OwnProcess],
     names_stay_text_in_the_metrics[OwnProcess],
@@ -144,12 +145,13 @@ fn batches_count_their_hits_and_why_they_were_cut() -> Outcome {
     Ok(())
 }
 
-fn a_timed_batch_takes_two_timestamps() -> Outcome {
+fn a_traced_batch_takes_two_timestamps() -> Outcome {
     device().set_fair_scheduling(false);
     let tenant = own_tenant("timed")?;
     let (stream, data) = (&tenant.stream, tenant.stream.zeros::<u32>(1)?);
     let run = || stream.batch(|| (0..200).try_for_each(|_| tenant.update(&data, 1, 1)));
-    tenant.context.measure_device_time(true);
+    let file = tempfile::NamedTempFile::new()?;
+    ctxrt::start_trace_with(file.path(), &ctxrt::TraceOptions::new().keep_batches(true))?;
     (0..2).try_for_each(|_| run().and_then(|()| stream.synchronize()))?;
     assert_eq!(driver_calls(["cuGraphLaunch", "cuEventRecord"], run)?, [1, 2]);
     assert_eq!(stream.download(&data)?, [600]);
@@ -211,6 +213,23 @@ fn shared_timestamps_count_neither_idle_time_nor_waits() -> Outcome {
     tenant.stream.synchronize()?;
     let measured = tenant.context.stats().device_time;
     assert!((5 * MOMENT..first_three + 25 * MOMENT).contains(&measured), "{measured:?}");
+    Ok(())
+}
+
+/// On CUDA most of these bursts go by the host's clock.
+fn a_loop_of_short_bursts_is_measured_whatever_follows_it() -> Outcome {
+    let (tenant, burst) = (own_tenant("looping")?, Duration::from_millis(2));
+    tenant.context.measure_device_time(true);
+    let measured = |work: &dyn Fn() -> ctxrt::Result<()>| -> Outcome<_> {
+        let (before, start) = (tenant.context.stats().device_time, Instant::now());
+        work().and_then(|()| tenant.stream.synchronize())?;
+        Ok((tenant.context.stats().device_time - before, start.elapsed()))
+    };
+    let bursts = || (0..30).try_for_each(|_| tenant.delay(burst).and_then(|()| tenant.stream.synchronize()));
+    let (looping, took) = measured(&bursts)?;
+    assert!((27 * burst..=took).contains(&looping), "{looping:?} of {took:?}");
+    let (unwatched, _) = measured(&|| tenant.delay(10 * MOMENT).map(|()| thread::sleep(50 * MOMENT)))?;
+    assert!((5 * MOMENT..40 * MOMENT).contains(&unwatched), "{unwatched:?}");
     Ok(())
 }
 

@@ -18,8 +18,8 @@ const PLAIN_RUNS_OF_A_SHORT_SHAPE: u32 = 16;
 /// A batch is released in parts, so that the device works on one while the host patches the next. The first is short,
 /// for the device to start early, and the later ones long, since each part costs a graph launch.
 const PART_LENGTHS: [usize; 3] = [16, 32, 64];
-/// While commands are timed, each part also costs two timestamps, which outweigh an early start.
-const TIMED_PART_LENGTH: usize = 256;
+/// In a trace each part also costs a timestamp, which outweighs an early start.
+const TRACED_PART_LENGTH: usize = 256;
 const MAX_SHAPES: usize = 128;
 
 /// When a shape gets its graph.
@@ -131,7 +131,7 @@ impl Batch {
         launch: &hal::Launch<'_>,
     ) -> hal::Result<()> {
         self.push(number, code.serial, Some(code.name), launch);
-        let part_length = if dispatcher.is_timed() { TIMED_PART_LENGTH } else { PART_LENGTHS[self.parts] };
+        let part_length = if trace::enabled() { TRACED_PART_LENGTH } else { PART_LENGTHS[self.parts] };
         if self.shape.len() < part_length {
             return Ok(());
         }

@@ -54,14 +54,16 @@ impl Dispatcher {
     }
 
     #[inline(always)]
-    pub fn is_timed(&self) -> bool {
+    fn is_timed(&self) -> bool {
         stopwatch::is_timed(&self.tenant)
     }
 
-    /// Tells the trace that the next command follows a wait for another stream.
+    /// Tells the stopwatch that the next command follows a wait for another stream.
     pub fn note_wait(&mut self) {
         if self.is_timed() {
             self.stopwatch.note_wait();
+            self.timeline.host_clock.interrupt(&self.timeline);
+            self.mark_if_wanted();
         }
     }
 
@@ -188,12 +190,17 @@ impl Dispatcher {
     }
 
     #[inline(always)]
-    fn before_command(&mut self) {
+    fn mark_if_wanted(&mut self) {
         if self.timeline.wanted() > self.marked {
             rarely();
             // Only a help to watchers, and the next command tries again.
             let _ = self.mark();
         }
+    }
+
+    #[inline(always)]
+    fn before_command(&mut self) {
+        self.mark_if_wanted();
         // A program that waits for its work now and then needs no checkpoint.
         if self.timeline.is_idle() {
             self.window.restart();
@@ -209,7 +216,10 @@ impl Dispatcher {
         rarely();
         // For its two timestamps.
         self.window.count(2);
-        self.stopwatch.begin(&self.tenant, &self.timeline, &self.stream.as_ref()?.native, number, command, name)
+        let lap =
+            self.stopwatch.begin(&self.tenant, &self.timeline, &self.stream.as_ref()?.native, number, command, name);
+        self.mark_if_wanted();
+        lap
     }
 
     #[cold]

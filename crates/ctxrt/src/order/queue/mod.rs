@@ -289,7 +289,13 @@ impl Queue {
             return 0;
         }
         self.timeline.timings.read(&self.timeline);
+        self.timeline.host_clock.note_poll(&self.timeline, Instant::now());
         self.timeline.depth()
+    }
+
+    /// Keeps later work out of the device time of what is running.
+    pub fn stop_measuring(&self) {
+        self.timeline.host_clock.interrupt(&self.timeline);
     }
 
     pub fn raw(&self) -> hal::Result<Arc<RawStream>> {

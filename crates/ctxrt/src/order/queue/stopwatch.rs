@@ -74,7 +74,16 @@ impl Stopwatch {
         if !is_worth_it || number - 2 <= self.used_up {
             return None;
         }
-        let follows_on = self.gap == Gap::Idle && !is_new_track && has_timestamp_ahead(timeline, native);
+        // A worker's progress is known only late, and foreign work not at all.
+        let is_plain = self.gap == Gap::Idle && native.hal.calls().is_none() && !timeline.is_exposed();
+        // Only a device with work queues is known to be slowed by timestamps.
+        let may_do_without =
+            is_plain && self.track.is_none() && self.foreign_after.is_none() && native.capabilities.work_queues > 0;
+        if may_do_without && timeline.host_clock.takes(timeline, number, Instant::now()) {
+            return None;
+        }
+        timeline.host_clock.interrupt(timeline);
+        let follows_on = is_plain && !is_new_track && has_timestamp_ahead(timeline);
         let (start, end) = (if follows_on { None } else { Some(native.timer().ok()?) }, native.timer().ok()?);
         self.used_up = number - 1;
         let report = Some(Report {
@@ -87,11 +96,8 @@ impl Stopwatch {
 }
 
 /// Whether the stream's last command is a timestamp that the device has yet to reach, so that the next can start there.
-fn has_timestamp_ahead(timeline: &Timeline, native: &Native) -> bool {
-    // A worker's progress is known only late.
-    native.hal.calls().is_none()
-        && !timeline.is_exposed()
-        && !timeline.is_idle()
+fn has_timestamp_ahead(timeline: &Timeline) -> bool {
+    !timeline.is_idle()
         && timeline.timings.ends_with(timeline.released())
         && timeline.poll().is_ok()
         && !timeline.is_idle()

@@ -1,6 +1,8 @@
 //! What fair scheduling, device time and the trace cost a real model.
 
-use anyhow::Result;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
 use ctxrt::TraceOptions;
 use ctxrt_gpt2::{Launching, Tenant};
 
@@ -34,16 +36,23 @@ pub fn run(bench: &mut Bench, rig: &Rig, workload: &Workload) -> Result<()> {
 
     let batched = || several(TENANTS, Launching::Batch);
     let (mut observed, mut off, mut split) = (batched()?, batched()?, batched()?);
-    let measure =
-        |tenants: &mut [Tenant], is_on| tenants.iter().for_each(|tenant| tenant.context().measure_device_time(is_on));
-    measure(&mut observed, true);
     bench
         .row("gpt2/observed/device-time", "A token of GPT-2 in batches, 8 tenants, with device time measured")
+        .fine()
         .target(0.97)
-        .ours(|| workload.sample_ours(&mut observed))
+        .ours(|| with_device_time(workload, &mut observed))
         .against("off", || workload.sample_ours(&mut off))
         .run()?;
-    measure(&mut observed, false);
+    if bench.wants("gpt2/observed/worker") {
+        let worker = rig.device.workers().spares(0).build()?.take()?;
+        let in_worker = || tenants(TENANTS, &worker.context(), &workload.model);
+        let (mut observed, mut off) = (in_worker()?, in_worker()?);
+        bench
+            .row("gpt2/observed/worker", "The same as graphs in a worker, where every token has timestamps")
+            .ours(|| with_device_time(workload, &mut observed))
+            .against("off", || workload.sample_ours(&mut off))
+            .run()?;
+    }
 
     let file = tempfile::NamedTempFile::new()?;
     let traced = |tenants: &mut [Tenant], keeps_batches| {
@@ -53,11 +62,22 @@ pub fn run(bench: &mut Bench, rig: &Rig, workload: &Workload) -> Result<()> {
         sample
     };
     bench
-        .row("gpt2/observed/trace", "The same, with a trace that keeps batches")
-        .slow()
+        .row("gpt2/observed/trace", "8 tenants in batches, with a trace that keeps them")
         .target(0.9)
         .ours(|| traced(&mut observed, true))
         .against("off", || workload.sample_ours(&mut off))
         .against("the full trace", || traced(&mut split, false))
         .run()
+}
+
+/// A sample with device time on. It fails if none was counted, or more than can be.
+fn with_device_time(workload: &Workload, tenants: &mut [Tenant]) -> Result<f64> {
+    let total = |tenants: &[Tenant]| tenants.iter().map(|it| it.context().stats().device_time).sum::<Duration>();
+    let (before, start) = (total(tenants), Instant::now());
+    tenants.iter().for_each(|tenant| tenant.context().measure_device_time(true));
+    let sample = workload.sample_ours(tenants)?;
+    tenants.iter().for_each(|tenant| tenant.context().measure_device_time(false));
+    let (mean, most) = ((total(tenants) - before) / tenants.len() as u32, start.elapsed());
+    ensure!(!mean.is_zero() && mean <= most, "a tenant's device time was {mean:?}, in {most:?}");
+    Ok(sample)
 }
