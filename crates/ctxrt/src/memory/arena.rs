@@ -83,6 +83,8 @@ pub(super) struct State {
     pub growables: FxHashMap<u64, Arc<Growable>>,
     /// Theirs together, in bytes.
     pub growable_capacity: u64,
+    /// The addresses of those that came with a page, and may not have used it.
+    pub growables_with_ready_page: Vec<u64>,
     /// The ends of the ranges whose contents sleep need not keep, by their starts.
     pub scratch: BTreeMap<u64, u64>,
     pub stage: Stage,
@@ -146,6 +148,7 @@ impl Arena {
             managed: heap(LEAST_HOST_PEAK),
             growables: FxHashMap::default(),
             growable_capacity: 0,
+            growables_with_ready_page: Vec::new(),
             scratch: BTreeMap::new(),
             stage: Stage::Awake,
         };
@@ -475,6 +478,9 @@ impl Arena {
         };
         let (is_pending, surplus) = self.with_state(trim).unwrap_or_default();
         self.release(surplus);
+        if kind == MemoryKind::Device {
+            self.return_ready_pages();
+        }
         is_pending
     }
 

@@ -139,15 +139,35 @@ impl Arena {
         }
         let segment = Arc::new(native.growable_segment(&self.account, capacity.max(1))?);
         let block = Block { bytes: capacity, ..Block::whole(segment.allocation) };
-        let ends = segment.extents().into_iter().map(|(_, first_page)| first_page).collect();
+        let ends: Vec<_> = segment.extents().into_iter().map(|(_, first_page)| first_page).collect();
+        let has_page = !ends.is_empty();
         let growable =
             Arc::new(Growable { segment, len: 0.into(), pages: Mutex::new(Pages { ends, ..Pages::default() }) });
         let add = |state: &mut super::arena::State| {
             state.growable_capacity += capacity as u64;
+            state.growables_with_ready_page.extend(has_page.then_some(block.address));
             state.growables.insert(block.address, growable)
         };
         self.with_state(add).ok_or_else(closed)?;
         Ok(block)
+    }
+
+    /// Unmaps the first pages that growable buffers came with, and have not grown into.
+    pub(super) fn return_ready_pages(&self) {
+        let take = |state: &mut super::arena::State| -> Vec<_> {
+            state.growables_with_ready_page.drain(..).filter_map(|at| state.growables.get(&at).cloned()).collect()
+        };
+        for growable in self.with_state(take).unwrap_or_default() {
+            let (native, returning) = (growable.segment.native.clone(), self.account.begin_return());
+            native.clean_up(Blocking::Briefly, move |_| {
+                let mut pages = growable.pages.lock();
+                if pages.reachable == 0 {
+                    // SAFETY: no work may use any of its bytes.
+                    unsafe { growable.decommit_from(&mut pages, 0) };
+                }
+                drop(returning);
+            });
+        }
     }
 
     /// The present length of a growable block, in bytes.

@@ -53,7 +53,7 @@ impl Queue {
     /// For work that has just been issued, and that foreign work may follow at any time.
     #[inline]
     pub(super) fn exempt_if_exposed(self: &Arc<Self>, deadline: Deadline) {
-        if self.timeline.is_exposed() && self.timeline.is_holding() {
+        if self.exposed.load(Ordering::Relaxed) && self.timeline.is_holding() {
             // The work is queued whatever happens here, and only a stalled driver uses up the time.
             let _ = self.last().exempt(deadline);
         }

@@ -15,6 +15,7 @@
 //! | `timeline` | anybody reads, polls and watches it. Only a [`Submission`] issues and releases numbers |
 //! | `state` | only through a [`Submission`], which holds its lock. A thread holds two only if the second queue is its own |
 //! | `batch_owner` | a thread sets it from 0 to its own token, and only that thread clears it |
+//! | `exposed` | set by whoever hands out the native stream, and cleared when the queue retires |
 //! | `exemption` | anybody: its numbers only rise |
 //! | `callbacks` | added under the lock of `state`, which orders them, and run by one pool thread at a time |
 //! | `failures` | anybody opens a span. Only a [`Submission`] closes one |
@@ -38,6 +39,7 @@ mod window;
 
 use std::borrow::Borrow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use held::{HeldWork, Step};
@@ -74,6 +76,8 @@ pub struct Queue {
     pub(super) timeline: Arc<Timeline>,
     state: Mutex<State, { rank::QUEUE }>,
     batch_owner: BatchOwner,
+    /// Foreign code may queue work at any time, so an up-to-date number does not prove the stream idle.
+    exposed: AtomicBool,
     exemption: Exemption,
     pub(super) failures: Failures,
     pub(super) callbacks: CallbackQueue,
@@ -97,6 +101,7 @@ impl Queue {
             state: Mutex::new(State::new(id, tenant, &timeline, stream)),
             timeline,
             batch_owner: BatchOwner::default(),
+            exposed: false.into(),
             exemption: Exemption::default(),
             failures: Failures::default(),
             callbacks: CallbackQueue::default(),
@@ -173,7 +178,7 @@ impl Queue {
     /// Like `mark`, but costs nothing if no work follows `number`.
     pub(super) fn mark_before_later_work(self: &Arc<Self>, number: u64) {
         self.timeline.want(number);
-        if self.timeline.is_exposed() {
+        if self.exposed.load(Ordering::Relaxed) {
             let _ = self.mark();
         }
     }
@@ -245,7 +250,7 @@ impl Queue {
     /// A point behind everything queued so far, by foreign code too.
     pub fn tail(self: &Arc<Self>, deadline: Deadline) -> hal::Result<Point> {
         // A queue that has retired meanwhile has covered that work itself.
-        if self.timeline.is_exposed()
+        if self.exposed.load(Ordering::Relaxed)
             && let Err(error) = self.submit(Work { deadline, ..Work::nothing(&[]) })
             && (error.kind() == hal::ErrorKind::TimedOut || self.lock().is_open())
         {
@@ -255,7 +260,7 @@ impl Queue {
     }
 
     pub fn expose(self: &Arc<Self>) {
-        if !self.timeline.set_exposed(true) && self.tenant.device.fairness.has_been_on() {
+        if !self.exposed.swap(true, Ordering::Relaxed) && self.tenant.device.fairness.has_been_on() {
             // Another thread may be about to hold a launch.
             drop(self.lock());
         }
@@ -267,7 +272,7 @@ impl Queue {
     fn is_paced(&self) -> bool {
         self.tenant.device.fairness.is_on()
             && self.tenant.capabilities.work_queues > 0
-            && !self.timeline.is_exposed()
+            && !self.exposed.load(Ordering::Relaxed)
             && self.timeline.is_released(self.exemption.last_number())
     }
 
@@ -289,13 +294,7 @@ impl Queue {
             return 0;
         }
         self.timeline.timings.read(&self.timeline);
-        self.timeline.host_clock.note_poll(&self.timeline, Instant::now());
         self.timeline.depth()
-    }
-
-    /// Keeps later work out of the device time of what is running.
-    pub fn stop_measuring(&self) {
-        self.timeline.host_clock.interrupt(&self.timeline);
     }
 
     pub fn raw(&self) -> hal::Result<Arc<RawStream>> {
@@ -409,7 +408,7 @@ impl Queue {
         if life::forked() {
             return;
         }
-        if self.timeline.set_exposed(false) {
+        if self.exposed.swap(false, Ordering::Relaxed) {
             // Covering foreign work takes a command, and that can block.
             self.in_background(|queue| {
                 let _ = queue.submit(Work::nothing(&[]));

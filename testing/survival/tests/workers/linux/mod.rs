@@ -138,6 +138,7 @@ const STAND_IN: &[Scenario] = scenarios![
     Once statistics::a_function_waits_by_the_policy_of_its_context,
     Once devices::workers_are_refused_under_mps,
     Once pools::a_spare_has_pages_for_its_first_growable_buffers,
+    Once pools::empty_growable_buffers_give_their_ready_pages_back,
 ];
 
 /// Run under fair scheduling with one work queue, where no stream ever gets a turn.
