@@ -379,6 +379,7 @@ impl Stream {
             // The work would run at once, and be missing from the graph.
             return Err(hal::Error::unsupported("foreign work in a recording"));
         }
+        self.queue.meet_foreign_code();
         // SAFETY: `raw` keeps the stream alive.
         unsafe { raw.native.hal.require_native_handles()?.raw_stream(raw.id) }.map(pointer)
     }

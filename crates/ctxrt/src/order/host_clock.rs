@@ -11,22 +11,21 @@ use std::time::{Duration, Instant};
 use super::Count;
 use super::poller::{self, Polled, Watcher};
 use super::timeline::Timeline;
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use crate::base::protocol::Polling;
 
-/// The two clocks agree if they differ by no more than this part.
+/// The two clocks agree if they differ by no more than this part. It is also the longest pause within a burst.
 const TOLERANCE: u32 = 10;
 const AGREEMENTS_FOR_TRUST: u32 = 8;
-const BURSTS_BETWEEN_CHECKS: u32 = 15;
+/// It varies, or a loop with the same period would always be checked at the same step.
+const BURSTS_BETWEEN_CHECKS: Range<u32> = 8..25;
 /// A shorter burst is mostly the wait's own delay, and a longer one hardly notices its timestamps.
-const BURST_LENGTHS: Range<Duration> = Duration::from_micros(100)..Duration::from_millis(5);
-/// A shorter wait may have found the work long ended.
-const SHORTEST_BLOCK: Duration = Duration::from_micros(20);
+const BURST_LENGTHS: Range<Duration> = Duration::from_micros(250)..Duration::from_millis(5);
 /// How long the poller keeps a stream after its last burst began, so that it need not be woken for each.
 const POLLED_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct HostClock(Mutex<State>);
+pub struct HostClock(Mutex<State, { rank::TRACK }>);
 
 #[derive(Default)]
 struct State {
@@ -50,7 +49,7 @@ struct Check {
 struct Burst {
     began: Instant,
     last_number: u64,
-    /// When it was last known not to have ended.
+    /// When it last got a command, or was found not to have ended.
     seen_running: Instant,
     /// Whether other work may follow it, so that the end of a wait is not its own.
     is_followed: bool,
@@ -62,12 +61,16 @@ impl HostClock {
         let state = &mut *self.0.lock();
         state.settle(timeline, now);
         if let Some(burst) = &mut state.burst {
-            // Idle time within a burst goes unseen, so it must not grow without end.
-            let joins = !burst.is_followed && now - burst.began < state.expected;
-            burst.last_number = if joins { number } else { burst.last_number };
+            // Idle time within a burst goes unseen, so its commands must come closely, and not without end.
+            let is_close = now - burst.seen_running <= state.expected / TOLERANCE;
+            let joins = is_close && !burst.is_followed && now - burst.began < state.expected;
+            if joins {
+                (burst.last_number, burst.seen_running) = (number, now);
+            }
             return joins;
         }
-        if !timeline.is_idle() {
+        // Asked under the lock, so that `give_up` misses no burst.
+        if !timeline.is_idle() || timeline.has_met_foreign_code() {
             return false;
         }
         if state.trusted_for == 0 {
@@ -93,15 +96,21 @@ impl HostClock {
         }
     }
 
+    /// Counts any burst at once, since foreign code may begin a capture, which polling the stream would ruin.
+    pub fn give_up(&self, timeline: &Timeline) {
+        self.0.lock().count_by_estimate(timeline, Duration::MAX);
+    }
+
     /// Call it for a wait that has lasted from `start` until `now`.
     pub fn note_wait(&self, timeline: &Arc<Timeline>, start: Instant, now: Instant) {
         if !timeline.is_idle() {
             return;
         }
         let mut state = self.0.lock();
-        let is_seen_to_end = |burst: &mut Burst| {
-            timeline.has_ended(burst.last_number) && !burst.is_followed && now - start >= SHORTEST_BLOCK
-        };
+        // A short wait may have found the work long ended.
+        let has_blocked = now - start >= state.expected / TOLERANCE;
+        let is_seen_to_end =
+            |burst: &mut Burst| has_blocked && !burst.is_followed && timeline.has_ended(burst.last_number);
         if let Some(burst) = state.burst.take_if(is_seen_to_end) {
             timeline.counters.add_time(Count::DeviceNanoseconds, now - burst.began);
         }
@@ -121,19 +130,28 @@ impl HostClock {
 
     /// Call it after polling the stream `now`.
     pub fn note_poll(&self, timeline: &Timeline, now: Instant) {
-        let mut state = self.0.lock();
-        state.settle(timeline, now);
-        state.burst.iter_mut().for_each(|burst| burst.seen_running = now);
+        self.0.lock().note_poll(timeline, now);
     }
 }
 
 impl State {
-    /// Counts a burst that has ended unseen, as long as expected if that can be.
+    fn note_poll(&mut self, timeline: &Timeline, now: Instant) {
+        self.settle(timeline, now);
+        self.burst.iter_mut().for_each(|burst| burst.seen_running = now);
+    }
+
+    /// Counts a burst that has ended unseen.
     fn settle(&mut self, timeline: &Timeline, now: Instant) {
-        let is_over = |burst: &mut Burst| timeline.has_ended(burst.last_number) || timeline.has_faulted();
-        if let Some(Burst { began, seen_running, .. }) = self.burst.take_if(is_over) {
-            let length = self.expected.max(seen_running - began).min(now - began);
-            timeline.counters.add_time(Count::DeviceNanoseconds, length);
+        if let Some(burst) = &self.burst
+            && (timeline.has_ended(burst.last_number) || timeline.has_faulted())
+        {
+            self.count_by_estimate(timeline, now - burst.began);
+        }
+    }
+
+    fn count_by_estimate(&mut self, timeline: &Timeline, longest: Duration) {
+        if let Some(Burst { began, seen_running, .. }) = self.burst.take() {
+            timeline.counters.add_time(Count::DeviceNanoseconds, self.expected.max(seen_running - began).min(longest));
             self.distrust();
         }
     }
@@ -141,7 +159,7 @@ impl State {
     fn note_agreement(&mut self, length: Duration) {
         (self.agreements, self.expected) = (self.agreements.saturating_add(1), length);
         if self.agreements >= AGREEMENTS_FOR_TRUST {
-            self.trusted_for = BURSTS_BETWEEN_CHECKS;
+            self.trusted_for = BURSTS_BETWEEN_CHECKS.start + length.subsec_nanos() % BURSTS_BETWEEN_CHECKS.len() as u32;
         }
     }
 
@@ -161,12 +179,10 @@ impl Polled for Overdue {
             state.polled_until.take_if(|until| *until < now);
             return if state.polled_until.is_some() { Polling::On } else { Polling::Off };
         };
-        let is_overdue = now - burst.began > 2 * state.expected;
-        drop(state);
-        if is_overdue {
-            // A fault is latched, and ends the burst.
+        if now - burst.began > 2 * state.expected {
+            // Under the lock, for `give_up`. A fault is latched, and ends the burst.
             let _ = timeline.observe();
-            timeline.host_clock.note_poll(&timeline, now);
+            state.note_poll(&timeline, now);
         }
         Polling::On
     }

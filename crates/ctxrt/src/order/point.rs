@@ -131,6 +131,7 @@ impl Point {
             rarely();
             if self.queue.timeline.is_holding() {
                 self.queue.timeline.want_when_released(self.number);
+                self.queue.timeline.host_clock.interrupt(&self.queue.timeline);
             }
             self.await_release(deadline)?;
         }

@@ -49,8 +49,7 @@ pub struct Timeline {
     wanted_later: Mutex<BTreeSet<u64>>,
     /// Whether work is held on the host. Whoever releases any of that calls `announce_release`.
     is_holding: AtomicBool,
-    /// Foreign code may queue work at any time, so an up-to-date number does not prove the stream idle.
-    is_exposed: AtomicBool,
+    has_met_foreign_code: AtomicBool,
     released_late: Signal,
     failed_polls: AtomicU32,
     fault: Arc<hal::FaultLatch>,
@@ -80,7 +79,7 @@ impl Timeline {
             host_clock: HostClock::default(),
             wanted_later: Mutex::default(),
             is_holding: false.into(),
-            is_exposed: false.into(),
+            has_met_foreign_code: false.into(),
             released_late: Signal::default(),
             failed_polls: 0.into(),
             fault: stream.native.fault.clone(),
@@ -131,14 +130,17 @@ impl Timeline {
         self.has_ended(self.released())
     }
 
-    #[inline]
-    pub fn is_exposed(&self) -> bool {
-        self.is_exposed.load(Ordering::Relaxed)
+    /// Whether foreign code has ever had the native stream, and may queue work between any two commands.
+    pub fn has_met_foreign_code(&self) -> bool {
+        self.has_met_foreign_code.load(Ordering::Relaxed)
     }
 
-    /// Set by whoever hands out the native stream, and cleared when the queue retires. Returns the earlier value.
-    pub fn set_exposed(&self, is_exposed: bool) -> bool {
-        self.is_exposed.swap(is_exposed, Ordering::Relaxed)
+    /// Call it before handing out the native stream.
+    pub fn meet_foreign_code(&self) {
+        if !self.has_met_foreign_code() {
+            self.has_met_foreign_code.store(true, Ordering::Relaxed);
+            self.host_clock.give_up(self);
+        }
     }
 
     pub fn has_faulted(&self) -> bool {

@@ -176,7 +176,7 @@ fn queued_commands_share_timestamps() -> Outcome {
     tenant.context.measure_device_time(true);
     assert_eq!(records()?, [11]);
     // Foreign work may now lie between any two.
-    tenant.stream.raw()?;
+    tenant.stream.keep_raw()?;
     assert_eq!(records()?, [20]);
     hold.release();
     assert_eq!(tenant.stream.download(&data)?, [20]);
@@ -230,6 +230,19 @@ fn a_loop_of_short_bursts_is_measured_whatever_follows_it() -> Outcome {
     assert!((27 * burst..=took).contains(&looping), "{looping:?} of {took:?}");
     let (unwatched, _) = measured(&|| tenant.delay(10 * MOMENT).map(|()| thread::sleep(50 * MOMENT)))?;
     assert!((5 * MOMENT..40 * MOMENT).contains(&unwatched), "{unwatched:?}");
+
+    let other = own_tenant("slow")?;
+    let host_task = || tenant.stream.host_task(|_| thread::sleep(25 * MOMENT));
+    let unmeasured_wait = || {
+        tenant.context.measure_device_time(false);
+        other.delay(25 * MOMENT)?;
+        tenant.stream.wait(&other.stream.record_event()?)
+    };
+    for pause in [&host_task as &dyn Fn() -> ctxrt::Result<()>, &unmeasured_wait] {
+        bursts()?;
+        let (paused, _) = measured(&|| tenant.delay(burst).and_then(|()| pause()))?;
+        assert!(paused < 20 * MOMENT, "{paused:?}");
+    }
     Ok(())
 }
 

@@ -38,7 +38,7 @@ pub const SEGMENT: Rank = 14;
 pub const LEASE: Rank = 15;
 /// A tenant's lists of queues, resources and foreign uses, and its callbacks.
 pub const TENANT: Rank = 16;
-/// A stream's timed commands.
+/// A stream's timed commands, or its host clock.
 pub const TRACK: Rank = 17;
 /// The trace's file, while it is written.
 pub const TRACE_FILE: Rank = 18;

@@ -62,11 +62,12 @@ impl Loop {
 }
 
 #[test]
-fn a_stream_whose_clocks_agree_is_checked_at_every_sixteenth_burst() {
-    let mut stream = Loop::trusted();
-    assert_eq!(stream.by_host(32, MS, MS), 30);
+fn a_stream_whose_clocks_agree_is_checked_at_varying_intervals() {
+    let (mut stream, longer) = (Loop::trusted(), MS + Duration::from_nanos(1));
+    assert_eq!(stream.by_host(18, longer, longer), 17);
+    assert_eq!(stream.by_host(19, MS, MS), 18);
     assert_eq!(stream.by_host(1, 300 * MS, 300 * MS), 1);
-    assert_eq!(stream.counted(), 340 * MS);
+    assert_eq!(stream.counted(), 18 * longer + 327 * MS);
 }
 
 #[test]
@@ -81,7 +82,7 @@ fn other_streams_keep_their_timestamps() {
 #[test]
 fn a_failed_check_ends_the_trust() {
     let mut stream = Loop::trusted();
-    assert_eq!(stream.by_host(40, MS, 2 * MS), BURSTS_BETWEEN_CHECKS);
+    assert_eq!(stream.by_host(40, MS, 2 * MS), 17);
 }
 
 #[test]
@@ -100,7 +101,7 @@ fn a_burst_that_nobody_waits_for_counts_while_it_is_seen_to_run() {
 
 #[test]
 fn late_or_unmeasured_work_is_no_part_of_a_burst() {
-    let late = |stream: &mut Loop| stream.now += 2 * MS;
+    let late = |stream: &mut Loop| stream.now += MS / 5;
     let unmeasured = |stream: &mut Loop| stream.queue.0.stop_measuring();
     for interruption in [late as fn(&mut Loop), unmeasured] {
         let mut stream = Loop::trusted();
@@ -112,4 +113,15 @@ fn late_or_unmeasured_work_is_no_part_of_a_burst() {
         stream.wait(&point, 700 * MS);
         assert_eq!(stream.counted() - before, MS);
     }
+}
+
+#[test]
+fn foreign_code_ends_a_burst_at_once_and_for_good() {
+    let mut stream = Loop::trusted();
+    let (before, (point, _)) = (stream.counted(), stream.begin());
+    stream.queue.0.meet_foreign_code();
+    assert!(stream.timeline().host_clock.0.lock().burst.is_none(), "the poller could ruin a capture");
+    stream.wait(&point, 700 * MS);
+    assert_eq!(stream.counted() - before, MS);
+    assert_eq!(stream.by_host(40, MS, MS), 0);
 }

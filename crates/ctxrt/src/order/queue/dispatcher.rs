@@ -63,7 +63,6 @@ impl Dispatcher {
         if self.is_timed() {
             self.stopwatch.note_wait();
             self.timeline.host_clock.interrupt(&self.timeline);
-            self.mark_if_wanted();
         }
     }
 
@@ -171,6 +170,8 @@ impl Dispatcher {
     pub fn wait_on_device(&mut self, point: &Point) -> hal::Result<()> {
         // Work that was held has had its note taken by an earlier command.
         self.note_wait();
+        // Behind the wait, a mark would tell of the earlier work only once the other stream's has ended.
+        self.mark_if_wanted();
         let stream = self.stream()?;
         // A retired queue has ended.
         let Ok(other) = point.queue.raw() else { return Ok(()) };

@@ -260,6 +260,7 @@ impl Queue {
     }
 
     pub fn expose(self: &Arc<Self>) {
+        self.meet_foreign_code();
         if !self.exposed.swap(true, Ordering::Relaxed) && self.tenant.device.fairness.has_been_on() {
             // Another thread may be about to hold a launch.
             drop(self.lock());
@@ -294,7 +295,18 @@ impl Queue {
             return 0;
         }
         self.timeline.timings.read(&self.timeline);
+        self.timeline.host_clock.note_poll(&self.timeline, Instant::now());
         self.timeline.depth()
+    }
+
+    /// Keeps later work out of the device time of what is running.
+    pub fn stop_measuring(&self) {
+        self.timeline.host_clock.interrupt(&self.timeline);
+    }
+
+    /// See [`Timeline::meet_foreign_code`].
+    pub fn meet_foreign_code(&self) {
+        self.timeline.meet_foreign_code();
     }
 
     pub fn raw(&self) -> hal::Result<Arc<RawStream>> {

@@ -75,10 +75,9 @@ impl Stopwatch {
             return None;
         }
         // A worker's progress is known only late, and foreign work not at all.
-        let is_plain = self.gap == Gap::Idle && native.hal.calls().is_none() && !timeline.is_exposed();
+        let is_plain = self.gap == Gap::Idle && native.hal.calls().is_none() && !timeline.has_met_foreign_code();
         // Only a device with work queues is known to be slowed by timestamps.
-        let may_do_without =
-            is_plain && self.track.is_none() && self.foreign_after.is_none() && native.capabilities.work_queues > 0;
+        let may_do_without = is_plain && self.track.is_none() && native.capabilities.work_queues > 0;
         if may_do_without && timeline.host_clock.takes(timeline, number, Instant::now()) {
             return None;
         }
