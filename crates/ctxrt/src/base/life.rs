@@ -4,8 +4,6 @@
 //! and every `Drop` returns before it takes a lock. At exit the driver tears itself down, so the runtime's threads
 //! must have left it by then.
 
-use std::any::TypeId;
-use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
@@ -17,6 +15,8 @@ use crate::hal::{self, ErrorKind};
 
 /// How long `exit` waits for a runtime thread that is inside the driver.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+/// Likewise for a user's destructor, which may wait for the whole device.
+const DESTRUCTOR_PATIENCE: Duration = Duration::from_secs(5);
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXIT_HOOK: OnceLock<fn()> = OnceLock::new();
@@ -88,34 +88,52 @@ pub fn watch_for_exit_after(driver: Option<&'static str>) {
     extern "C" fn at_exit() {
         if !forked() && !exiting() {
             EXIT_HOOK.get().inspect(|hook| hook());
-            drain(&RUNNING);
+            drain(&RUNNING, EXIT_PATIENCE);
         }
     }
     atexit(at_exit);
 }
 
-/// Call before leaving users' values of these types to a runtime thread to drop.
+/// Has `exit` on this thread wait for the destructors of users' values before it runs any handler.
 ///
-/// Their destructors call libraries such as cuBLAS. Those start later than the driver, and so tear themselves down before
-/// the handler above runs. Each new type therefore gets a handler that is later still.
-pub fn watch_for_exit_after_values(types: impl IntoIterator<Item = TypeId>) {
-    static SEEN: parking_lot::Mutex<BTreeSet<TypeId>> = parking_lot::Mutex::new(BTreeSet::new());
-    extern "C" fn at_exit() {
-        if !forked() && !DROPPING_VALUES.is_closed() {
-            drain(&DROPPING_VALUES);
+/// Those destructors call libraries, which add their handlers at any time: cuBLAS does so in its first destructor. But
+/// `exit` first drops its thread's locals, and the main thread's are dropped at no other time.
+pub fn watch_for_exit_of_main_thread() {
+    struct Watch;
+    impl Drop for Watch {
+        fn drop(&mut self) {
+            await_dropped_values();
         }
     }
-    if types.into_iter().filter(|&id| SEEN.lock().insert(id)).count() > 0 {
-        atexit(at_exit);
+    thread_local!(static WATCH: Watch = const { Watch });
+    // SAFETY: both calls only give a number.
+    #[cfg(target_os = "linux")]
+    let is_main = unsafe { libc::gettid() == libc::getpid() };
+    #[cfg(not(target_os = "linux"))]
+    let is_main = false;
+    if is_main {
+        let _ = WATCH.try_with(|_| ());
     }
 }
 
-/// Lets a runtime thread drop such values, unless the process is exiting.
+/// Call before leaving a user's value to a runtime thread. For any other `exit`, it precedes the handlers added so far.
+pub fn watch_for_exit_while_dropping() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| _ = atexit(await_dropped_values));
+}
+
+extern "C" fn await_dropped_values() {
+    if !forked() && !DROPPING_VALUES.is_closed() {
+        drain(&DROPPING_VALUES, DESTRUCTOR_PATIENCE);
+    }
+}
+
+/// Lets a runtime thread drop a user's value, unless the process is exiting.
 pub fn pass_to_drop_values() -> Option<Pass<'static>> {
     DROPPING_VALUES.enter()
 }
 
-fn drain(gate: &Gate) {
+fn drain(gate: &Gate, patience: Duration) {
     gate.close();
-    let _ = wait_until(&gate.drained, deadline_in(EXIT_PATIENCE), || Ok(gate.is_drained()));
+    let _ = wait_until(&gate.drained, deadline_in(patience), || Ok(gate.is_drained()));
 }

@@ -172,6 +172,8 @@ fn a_library_outlasts_the_destructor_of_a_state() -> Outcome {
     struct Handle;
     impl Drop for Handle {
         fn drop(&mut self) {
+            // SAFETY: the handler is part of this program. A library may add one this late.
+            unsafe { libc::atexit(tear_library_down) };
             IS_IN_LIBRARY.store(true, Ordering::SeqCst);
             HAS_BEGUN.store(true, Ordering::SeqCst);
             thread::sleep(5 * MOMENT);
@@ -184,11 +186,7 @@ fn a_library_outlasts_the_destructor_of_a_state() -> Outcome {
         }
     }
     let output = as_program(&[], || {
-        let open = |call: &ctxrt::Call| {
-            // SAFETY: the handler is part of this program.
-            unsafe { libc::atexit(tear_library_down) };
-            call.state(|| Ok(Handle)).map(drop)
-        };
+        let open = |call: &ctxrt::Call| call.state(|| Ok(Handle)).map(drop);
         ctxrt::Functions::new().with("open", open).serve_if_worker();
         device().context().build()?.default_stream().call("open", ())?;
         eventually("the destructor has begun", || HAS_BEGUN.load(Ordering::SeqCst));

@@ -69,6 +69,7 @@ impl Functions {
         drop(registered);
         drop(replaced);
         crate::serve_if_worker();
+        crate::base::life::watch_for_exit_of_main_thread();
     }
 }
 

@@ -130,7 +130,7 @@ impl Drop for Home {
             let tenant = contents.context.tenant();
             let (share, work) = (tenant.id, tenant.queues().iter().map(Queue::last).collect());
             let returning = contents.context.device().memory().begin_return();
-            life::watch_for_exit_after_values(contents.states.types());
+            life::watch_for_exit_while_dropping();
             let drop_states = move || {
                 let Some(_pass) = life::pass_to_drop_values() else { return life::abandon(contents) };
                 contents.drop_states();
@@ -144,10 +144,6 @@ impl Drop for Home {
 impl States {
     pub fn get<S: Send + Sync + 'static>(&self) -> Option<Arc<S>> {
         find(&self.0.lock())
-    }
-
-    fn types(&self) -> Vec<TypeId> {
-        self.0.lock().iter().map(|state| (**state).type_id()).collect()
     }
 
     /// Returns the value that is kept, which is an earlier one if there is any.
