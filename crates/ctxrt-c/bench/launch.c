@@ -173,21 +173,35 @@ static int compare(const void *one, const void *other) {
     return (difference > 0) - (difference < 0);
 }
 
-/* Prints the median and the quartiles of a contender's launches a second, and returns the median. */
+/* A contender's launches a second in one round. */
+static double rate(enum contender contender, int threads, int round) {
+    double start = launchers[0].started[round][contender], end = start;
+    for (const launcher *own = launchers; own < launchers + threads; own++) {
+        if (own->started[round][contender] < start) start = own->started[round][contender];
+        if (own->ended[round][contender] > end) end = own->ended[round][contender];
+    }
+    return threads * BURST / (end - start);
+}
+
+/* Prints the median and the quartiles of a contender's rate, and returns the median. */
 static double report(const char *name, enum contender contender, int threads) {
     double rates[MAX_ROUNDS];
-    for (int round = 0; round < rounds; round++) {
-        double start = launchers[0].started[round][contender], end = start;
-        for (const launcher *own = launchers; own < launchers + threads; own++) {
-            if (own->started[round][contender] < start) start = own->started[round][contender];
-            if (own->ended[round][contender] > end) end = own->ended[round][contender];
-        }
-        rates[round] = threads * BURST / (end - start);
-    }
+    for (int round = 0; round < rounds; round++) rates[round] = rate(contender, threads, round);
     qsort(rates, (size_t)rounds, sizeof *rates, compare);
     printf("  %-20s %8.0f a second (quartiles %.0f to %.0f)\n", name, rates[rounds / 2], rates[rounds / 4],
            rates[3 * rounds / 4]);
     return rates[rounds / 2];
+}
+
+/* A core's speed drifts during a run, so each round has a ratio of its own. */
+static void report_speed(enum contender peer, int threads) {
+    double ratios[MAX_ROUNDS];
+    for (int round = 0; round < rounds; round++) {
+        ratios[round] = rate(CTXRT, threads, round) / rate(peer, threads, round);
+    }
+    qsort(ratios, (size_t)rounds, sizeof *ratios, compare);
+    printf("  ctxrt's speed: %.3fx (quartiles %.3f to %.3f)\n", ratios[rounds / 2], ratios[rounds / 4],
+           ratios[3 * rounds / 4]);
 }
 
 static void measure(int threads) {
@@ -198,10 +212,10 @@ static void measure(int threads) {
     pthread_barrier_destroy(&turn);
 
     printf("Threads: %d, rounds: %d\n", threads, rounds);
-    double ours = report("ctxrt_stream_launch", CTXRT, threads);
+    report("ctxrt_stream_launch", CTXRT, threads);
     double plain = report("cuLaunchKernel", PLAIN_DRIVER, threads);
     double extended = report("cuLaunchKernelEx", EXTENDED_DRIVER, threads);
-    printf("  ctxrt's speed: %.3fx\n", ours / (plain > extended ? plain : extended));
+    report_speed(plain > extended ? PLAIN_DRIVER : EXTENDED_DRIVER, threads);
 }
 
 int main(int argc, char **argv) {

@@ -101,6 +101,7 @@ fn beside_cudarc(bench: &mut Bench, rig: &Rig, workload: &Workload) -> Result<()
         let mut default = several(count, || PeerTenant::new(&tracked))?;
         bench
             .row(format!("gpt2/shared/{count:02}"), format!("A token of GPT-2, {who}"))
+            .fine()
             .target(1.0)
             .ours(|| workload.sample_ours(&mut ours))
             .against("cudarc, tracking off, graphs", || workload.sample(&mut best, PeerTenant::generate))
