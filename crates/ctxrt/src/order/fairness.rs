@@ -25,6 +25,7 @@ pub const TURN_LENGTH: Duration = Duration::from_millis(10);
 pub struct Fairness {
     is_on: AtomicBool,
     has_been_on: AtomicBool,
+    refusals: AtomicU64,
     /// Oldest first, but for those that were moved back after a look.
     turns: Mutex<Vec<Arc<Turn>>>,
 }
@@ -81,6 +82,11 @@ impl Fairness {
         self.is_on.store(is_on, Ordering::Relaxed);
     }
 
+    /// How often a stream has found no turn free.
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Ordering::Relaxed)
+    }
+
     /// A turn, if one is free. Otherwise revokes one that is owed to the asker, who finds it free later.
     pub fn ask(&self, tenant: &Tenant, priority: Priority, timeline: &Arc<Timeline>) -> Option<Arc<Turn>> {
         let wanted = Arc::new(Turn {
@@ -106,6 +112,7 @@ impl Fairness {
         if self.grant(&wanted, most) {
             return Some(wanted);
         }
+        self.refusals.fetch_add(1, Ordering::Relaxed);
         self.revoke_one_for(&wanted);
         None
     }

@@ -8,6 +8,7 @@ cases! {
     busy_tenants_leave_a_work_queue_free[Cuda, SpinningKernel, Direct, OwnProcess],
     a_higher_priority_takes_a_turn_over[Cuda, SpinningKernel, Direct, OwnProcess],
     a_repeated_burst_stays_one_graph_when_turns_are_free[Cuda, SpinningKernel, Direct, OwnProcess],
+    a_long_burst_gives_its_turn_up_once_turns_are_scarce[Cuda, SpinningKernel, Direct, OwnProcess],
     foreign_work_is_not_held_and_keeps_its_order[Cuda, SpinningKernel, Direct, OwnProcess],
     a_raw_handle_releases_what_was_held_before_the_setting_went_off[Cuda, SpinningKernel, Direct, OwnProcess],
     foreign_work_overtakes_nothing_that_other_streams_hold[Cuda, SpinningKernel, Direct, OwnProcess],
@@ -49,6 +50,14 @@ impl Busy {
     /// How many of the added launches the driver has.
     fn released(&self) -> u64 {
         self.tenant.context.stats().launches - self.launches_before
+    }
+
+    /// Lets its work end, and starts another kernel that runs until it is released.
+    fn with_next_burst(self) -> Outcome<Self> {
+        self.hold.release();
+        self.tenant.stream.with_timeout(PATIENCE).synchronize()?;
+        let hold = self.tenant.hold()?;
+        Ok(Self { launches_before: self.tenant.context.stats().launches, hold, ..self })
     }
 
     fn finish(self) -> Outcome<u32> {
@@ -126,14 +135,27 @@ fn a_repeated_burst_stays_one_graph_when_turns_are_free() -> Outcome {
     finish_all(busy)?;
     // After a short burst it takes turns again.
     for (count, sent_at_once) in [(20, 0), (2, 0), (2, if turns() > 0 { 2 } else { 0 })] {
-        last.hold.release();
-        last.tenant.stream.with_timeout(PATIENCE).synchronize()?;
-        last.hold = last.tenant.hold()?;
-        last.launches_before = last.tenant.context.stats().launches;
+        last = last.with_next_burst()?;
         last.add(count)?;
         assert_eq!(last.released(), sent_at_once);
     }
     assert_eq!(last.finish()?, 44);
+    Ok(())
+}
+
+fn a_long_burst_gives_its_turn_up_once_turns_are_scarce() -> Outcome {
+    let on_a_turn = if turns() > 0 { 20 } else { 0 };
+    for (others, next_sent_at_once) in [(0, on_a_turn), (turns(), 0)] {
+        let mut busy = Busy::start_all(tenants(1 + others)?)?;
+        busy.iter().try_for_each(|busy| busy.add(20))?;
+        let mut first = busy.remove(0);
+        assert_eq!(first.released(), on_a_turn);
+        finish_all(busy)?;
+        first = first.with_next_burst()?;
+        first.add(20)?;
+        assert_eq!(first.released(), next_sent_at_once);
+        assert_eq!(first.finish()?, 40);
+    }
     Ok(())
 }
 

@@ -19,10 +19,14 @@ pub struct Pacer {
     /// After losing a turn it would otherwise be the first to find that turn free.
     rests_until: Option<Instant>,
     has_copy_waiting: bool,
-    /// Whether its last held launches were a long run.
+    /// Whether its last launches were a long run, and were held or took a turn that was scarce.
     prefers_graphs: bool,
     /// Whether its last command found it idle, and was not held.
     has_begun_burst: bool,
+    /// The launches that have gone one by one since it was last idle.
+    plain_launches: usize,
+    /// The device's refusals, as of its last long run of those.
+    refusals_seen: u64,
 }
 
 /// A function in a worker is exempt, since what it will queue is unknown.
@@ -39,6 +43,8 @@ impl Pacer {
             has_copy_waiting: false,
             prefers_graphs: false,
             has_begun_burst: false,
+            plain_launches: 0,
+            refusals_seen: 0,
         }
     }
 
@@ -59,6 +65,9 @@ impl Pacer {
 
     /// Whether `command` may follow what the stream has been given. If so, the caller releases it.
     pub fn admits(&mut self, tenant: &Tenant, timeline: &Arc<Timeline>, command: &Command<'_>) -> bool {
+        if timeline.is_idle() {
+            self.end_burst(tenant);
+        }
         let is_small_copy = matches!(command, Command::Write { .. } | Command::Copy { bytes: ..=SMALL_COPY, .. });
         // A turn or a poll would cut each burst at another place, and each new shape costs a graph.
         let holds_burst = self.prefers_graphs && self.has_begun_burst && !timeline.has_faulted();
@@ -67,10 +76,19 @@ impl Pacer {
             // After a failure the command reports it.
             || (!holds_burst && (self.has_turn(tenant, timeline) || timeline.poll().is_err() || timeline.is_idle()));
         if is_admitted {
+            self.plain_launches += usize::from(matches!(command, Command::Launch(_)));
             self.has_begun_burst = timeline.is_idle();
             self.has_copy_waiting = is_small_copy && !self.has_begun_burst;
         }
         is_admitted
+    }
+
+    /// Where turns are scarce, a long run does better as a graph, and so leaves its turn to others.
+    fn end_burst(&mut self, tenant: &Tenant) {
+        let (launches, refusals) = (std::mem::take(&mut self.plain_launches), tenant.device.fairness.refusals());
+        if launches >= LONG_RUN && std::mem::replace(&mut self.refusals_seen, refusals) != refusals {
+            self.note_run(launches);
+        }
     }
 
     /// Call it when held launches go to the back end together.
