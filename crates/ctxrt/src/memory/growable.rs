@@ -214,6 +214,9 @@ impl Arena {
         // What an earlier shrink left is about to be used again, so it must not count twice.
         growable.pages.lock().excess = None;
         self.charge(MemoryKind::Device, bytes - old, deadline, |_| None::<()>)?;
+        if old == 0 {
+            growable.segment.charge_to(&self.account);
+        }
         let missing = bytes.saturating_sub(growable.pages.lock().committed());
         let outcome = self.obtain(MemoryKind::Device, missing, deadline, || growable.commit_up_to(bytes)).and_then(
             |extent_end| {

@@ -73,9 +73,9 @@ impl Native {
         Ok(Segment::new(self, Mapping::reserve(self.hal.require_pages()?, account, bytes, false)?, false))
     }
 
-    /// Like `empty_segment`, but its first page may be mapped: see `prepare_growable`.
+    /// Like `empty_segment`, but it may come from `prepare_growable`, with a page that counts as spare until `charge_to`.
     pub fn growable_segment(self: &Arc<Self>, account: &Arc<Account>, bytes: usize) -> hal::Result<Segment> {
-        match self.take_spare(account, |spare| spare.is_for_growable && bytes <= spare.allocation.bytes) {
+        match self.take_spare(&self.spare_account, |spare| spare.is_for_growable && bytes <= spare.allocation.bytes) {
             Some(mapping) => Ok(Segment::new(self, mapping, false)),
             None => self.empty_segment(account, bytes),
         }
@@ -195,6 +195,11 @@ impl Segment {
     ) -> hal::Result<T> {
         self.native.fault.check()?;
         f(self.mapping.lock().as_mut().ok_or_else(closed)?, self.native.hal.require_pages()?)
+    }
+
+    /// Counts its pages, and later ones, against `account`.
+    pub fn charge_to(&self, account: &Arc<Account>) {
+        self.mapping.lock().iter_mut().for_each(|mapping| mapping.charge.move_to(account));
     }
 
     /// The address and size of each run of pages.

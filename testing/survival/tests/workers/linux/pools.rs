@@ -207,16 +207,19 @@ pub fn a_spare_has_pages_for_its_first_growable_buffers() -> Result<()> {
 }
 
 pub fn empty_growable_buffers_give_their_ready_pages_back() -> Result<()> {
-    let by_budget = |_: &Tenant| device().set_memory_budget(Some(8 * MIB)).and(device().set_memory_budget(None));
+    let by_budget = |_: &Tenant| device().set_memory_budget(Some(2 * MIB)).and(device().set_memory_budget(None));
     let by_sleep = |tenant: &Tenant| tenant.context.sleep().and(tenant.context.wake());
     for take_back in [by_budget as fn(&Tenant) -> Result<()>, by_sleep, |tenant| tenant.context.trim_cache()] {
         let tenant = Tenant::in_worker(&new_worker()?, "empty")?;
         let mut buffers = (0..8).map(|_| tenant.stream.growable::<u8>(MIB)).collect::<Result<Vec<_>>>()?;
         tenant.stream.resize(&mut buffers[0], 2)?;
         tenant.stream.fill(&mut buffers[0], 7)?;
+        assert_eq!(tenant.context.stats().resident_bytes, 2 * MIB);
+        let before = tenant.context.available_device_memory()?;
         take_back(&tenant)?;
-        eventually(2 * MIB, || tenant.context.stats().resident_bytes);
+        eventually(true, || tenant.context.available_device_memory().unwrap() >= before + 14 * MIB);
         buffers.iter_mut().try_for_each(|buffer| tenant.stream.resize(buffer, 3))?;
+        assert_eq!(tenant.context.stats().resident_bytes, 16 * MIB);
         assert_eq!([tenant.stream.download(&buffers[0])?, tenant.stream.download(&buffers[7])?], [[7, 7, 0], [0; 3]]);
     }
     Ok(())
