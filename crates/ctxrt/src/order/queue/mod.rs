@@ -403,10 +403,10 @@ impl Queue {
 
     fn in_background(self: &Arc<Self>, job: fn(&Arc<Self>)) {
         let queue = self.clone();
-        threads::RELEASERS.spawn(self.tenant.id, move || {
-            if let Some(_pass) = life::background_pass() {
-                job(&queue);
-            }
+        threads::RELEASERS.spawn(self.tenant.id, move || match life::background_pass() {
+            Some(_pass) => job(&queue),
+            // A queue that has not retired and its tenant hold each other.
+            None => life::abandon(queue),
         });
     }
 
