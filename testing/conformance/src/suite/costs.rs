@@ -34,7 +34,7 @@ fn an_idle_runtime_uses_no_cpu() -> Outcome {
 }
 
 /// The driver calls that `body` makes on this thread.
-fn calls_of(body: impl FnOnce() -> ctxrt::Result<()>) -> Outcome<Vec<(String, u64)>> {
+pub fn calls_of(body: impl FnOnce() -> ctxrt::Result<()>) -> Outcome<Vec<(String, u64)>> {
     let control = CudaControl::load();
     control.take_thread_calls();
     body()?;

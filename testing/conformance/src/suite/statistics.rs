@@ -2,6 +2,7 @@
 
 use ctxrt::WaitPolicy;
 
+use super::costs::calls_of;
 use super::refusals::counter_ptx;
 use crate::support::*;
 
@@ -160,10 +161,7 @@ fn a_traced_batch_takes_two_timestamps() -> Outcome {
 
 /// How often this thread calls each of the stand-in's `functions` during `work`.
 fn driver_calls<const N: usize>(functions: [&str; N], work: impl FnOnce() -> ctxrt::Result<()>) -> Outcome<[u64; N]> {
-    let control = CudaControl::load();
-    control.take_thread_calls();
-    work()?;
-    let calls = control.take_thread_calls();
+    let calls = calls_of(work)?;
     Ok(functions.map(|function| calls.iter().find(|(name, _)| name == function).map_or(0, |(_, count)| *count)))
 }
 
