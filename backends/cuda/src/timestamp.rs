@@ -15,9 +15,8 @@ pub unsafe fn queue(stream: &Stream, timer: TimerId) -> Result<()> {
     stream.enqueue(|raw| unsafe { sys::cuEventRecord(timer.0 as Handle, raw) })
 }
 
-/// The driver puts a timestamp in the queue that its stream used last. After a copy that is one of a few copy queues,
-/// where another stream's copy may by now wait for its kernel, and all work behind the timestamp would wait too.
-/// A fill makes the driver choose a free queue.
+/// A timestamp on an idle stream after a copy holds up the work behind it, unless a fill comes first. The likely cause is
+/// that it goes in the stream's last queue, one of a few copy queues, where another stream's copy now waits for its kernel.
 ///
 /// # Safety
 /// The timer is live.

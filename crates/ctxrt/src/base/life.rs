@@ -96,7 +96,7 @@ pub fn watch_for_exit_after(driver: Option<&'static str>) {
 
 /// Has `exit` on this thread wait for the destructors of users' values before it runs any handler.
 ///
-/// Those destructors call libraries, which add their handlers at any time: cuBLAS does so in its first destructor. But
+/// Those destructors call libraries, which can add their handlers at any time, even during a destructor. But
 /// `exit` first drops its thread's locals, and the main thread's are dropped at no other time.
 pub fn watch_for_exit_of_main_thread() {
     struct Watch;
