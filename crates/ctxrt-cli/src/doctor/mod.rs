@@ -112,7 +112,7 @@ fn show_scheduling(device: &Device) -> Outcome {
     let state = if device.has_fair_scheduling() { "on" } else { "off" };
     line("queues", format_args!("{queues} here. Once that many streams have kernels waiting, every stream waits"))?;
     line("", "this command asks for 32 and workers for 16; other programs get 8, or CUDA_DEVICE_MAX_CONNECTIONS")?;
-    line("fair", format_args!("scheduling is {state}. It keeps a queue free by holding further work on the host"))?;
+    line("fair", format_args!("scheduling is {state}. It keeps half of them free by holding work on the host"))?;
     line("", "CTXRT_FAIR_SCHEDULING=1 or Device::set_fair_scheduling turns it on")
 }
 

@@ -175,7 +175,7 @@ impl Device {
     /// Keeps busy streams from making all others wait. Off by default, unless `CTXRT_FAIR_SCHEDULING` is 1.
     ///
     /// A driver has only a few [work queues](DeviceProperties::work_queues), and each stream with a kernel that waits behind
-    /// another blocks one. With this on, one stays free: further streams' work waits on the host, and goes as one
+    /// another blocks one. With this on, half stay free: further streams' work waits on the host, and goes as one
     /// graph when their earlier work has ended. Streams whose [raw handle](crate::Stream::raw) is out are exempt.
     pub fn set_fair_scheduling(&self, is_on: bool) {
         self.0.identity.fairness.set(is_on);

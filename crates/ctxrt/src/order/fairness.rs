@@ -2,8 +2,11 @@
 //!
 //! A driver has a few work queues for all streams. A stream with a command that waits behind a running one blocks one,
 //! and once all are blocked every stream waits, whatever its priority. So under fair scheduling a stream needs a *turn*
-//! for that, and there is one turn fewer than there are work queues. A stream without one still runs, a command or a
-//! graph at a time, so no work ever waits for another stream's turn to end.
+//! for that. A stream without one still runs, a command or a graph at a time, so no work ever waits for another stream's
+//! turn to end.
+//!
+//! One free queue is not enough. On an H200, a launch lands in a blocked queue whenever every free one has just taken
+//! another launch. So there are turns for only half of the queues, and held work is sent by one thread at a time.
 //!
 //! Nobody gives a turn back. It passes on when the work that it has admitted is found to have ended.
 
@@ -20,6 +23,9 @@ use crate::hal::Priority;
 /// How long a stream keeps its turn while an equal asks for one, and how long it then leaves turns to others.
 pub const TURN_LENGTH: Duration = Duration::from_millis(10);
 
+/// How long held work waits for other held work to be sent. That takes microseconds, unless the driver stalls.
+const SENDING_PATIENCE: Duration = Duration::from_millis(2);
+
 /// One device's turns.
 #[derive(Default)]
 pub struct Fairness {
@@ -28,6 +34,8 @@ pub struct Fairness {
     refusals: AtomicU64,
     /// Oldest first, but for those that were moved back after a look.
     turns: Mutex<Vec<Arc<Turn>>>,
+    /// It has no rank, since it is only ever tried.
+    sending: parking_lot::Mutex<()>,
 }
 
 pub struct Turn {
@@ -87,6 +95,11 @@ impl Fairness {
         self.refusals.load(Ordering::Relaxed)
     }
 
+    /// Keep the result while sending held work. The kernels of many streams can end at once, and each has a pool thread.
+    pub fn send_alone(&self) -> Option<parking_lot::MutexGuard<'_, ()>> {
+        self.sending.try_lock_for(SENDING_PATIENCE)
+    }
+
     /// A turn, if one is free. Otherwise revokes one that is owed to the asker, who finds it free later.
     pub fn ask(&self, tenant: &Tenant, priority: Priority, timeline: &Arc<Timeline>) -> Option<Arc<Turn>> {
         let wanted = Arc::new(Turn {
@@ -103,7 +116,7 @@ impl Fairness {
             is_revoked: false.into(),
             has_passed_on: false.into(),
         });
-        let most = tenant.capabilities.work_queues.saturating_sub(1) as usize;
+        let most = tenant.capabilities.work_queues as usize / 2;
         if self.grant(&wanted, most) {
             return Some(wanted);
         }

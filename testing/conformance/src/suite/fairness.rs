@@ -5,7 +5,7 @@ use ctxrt::Priority;
 use crate::support::*;
 
 cases! {
-    busy_tenants_leave_a_work_queue_free[Cuda, SpinningKernel, Direct, OwnProcess],
+    busy_tenants_leave_half_of_the_work_queues_free[Cuda, SpinningKernel, Direct, OwnProcess],
     a_higher_priority_takes_a_turn_over[Cuda, SpinningKernel, Direct, OwnProcess],
     a_repeated_burst_stays_one_graph_when_turns_are_free[Cuda, SpinningKernel, Direct, OwnProcess],
     a_long_burst_gives_its_turn_up_once_turns_are_scarce[Cuda, SpinningKernel, Direct, OwnProcess],
@@ -67,7 +67,7 @@ impl Busy {
 }
 
 fn turns() -> usize {
-    device().properties().work_queues as usize - 1
+    device().properties().work_queues as usize / 2
 }
 
 fn tenants(count: usize) -> Outcome<Vec<Tenant>> {
@@ -89,7 +89,7 @@ fn without_a_turn(count: usize, test: impl Fn(usize, &Busy) -> Outcome) -> Outco
     Ok(finish_all(busy)?.split_off(turns()))
 }
 
-fn busy_tenants_leave_a_work_queue_free() -> Outcome {
+fn busy_tenants_leave_half_of_the_work_queues_free() -> Outcome {
     let bystander = own_tenant("bystander")?;
     bystander.exercise(1)?;
     let mut busy = Busy::start_all(tenants(turns() + 3)?)?;

@@ -24,7 +24,7 @@ const MAX_SHAPES: usize = 128;
 
 /// When a shape gets its graph.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Building {
+enum Building {
     OnceRepeated,
     AtOnce,
 }
@@ -136,7 +136,7 @@ impl Batch {
             return Ok(());
         }
         self.parts = (self.parts + 1).min(PART_LENGTHS.len() - 1);
-        self.flush(dispatcher, Building::OnceRepeated)
+        self.flush(dispatcher)
     }
 
     /// Releases the collected launches before their part is complete, and counts why.
@@ -147,24 +147,29 @@ impl Batch {
         }
         rarely();
         dispatcher.timeline.counters.add(cause, 1);
-        self.flush(dispatcher, Building::OnceRepeated)
+        self.flush(dispatcher)
+    }
+
+    /// Gets a graph ready for `flush`, even if the shape of the collected launches is new.
+    pub fn prepare_graph(&mut self, dispatcher: &Dispatcher) {
+        self.graph(dispatcher, Building::AtOnce);
     }
 
     /// Releases the collected launches. A failure is kept in the context too: those calls have already returned `Ok`.
-    pub fn flush(&mut self, dispatcher: &mut Dispatcher, building: Building) -> hal::Result<()> {
+    pub fn flush(&mut self, dispatcher: &mut Dispatcher) -> hal::Result<()> {
         if self.is_empty() {
             return Ok(());
         }
-        let outcome = self.release(dispatcher, building);
+        let outcome = self.release(dispatcher);
         self.shape.clear();
         self.numbers.clear();
         self.names.clear();
         outcome
     }
 
-    fn release(&mut self, dispatcher: &mut Dispatcher, building: Building) -> hal::Result<()> {
+    fn release(&mut self, dispatcher: &mut Dispatcher) -> hal::Result<()> {
         // A full device can refuse a graph, and still run its launches one by one.
-        let is_hit = (self.graph(dispatcher, building))
+        let is_hit = (self.graph(dispatcher, Building::OnceRepeated))
             .is_some_and(|graph| dispatcher.release_as_graph(&self.numbers, graph).is_ok());
         let count = if is_hit { Count::BatchHits } else { Count::BatchMisses };
         dispatcher.timeline.counters.add(count, self.numbers.len() as u64);

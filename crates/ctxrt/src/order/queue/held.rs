@@ -9,10 +9,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Queue;
-use super::batch::{Batch, Building};
+use super::batch::Batch;
 use super::dispatcher::Dispatcher;
 use super::pacer::needs_pacing;
 use crate::hal::{self, Command, ErrorKind, OwnedCommand};
+use crate::order::fairness::Fairness;
 use crate::order::{Code, Point, Points, trace};
 
 const MAX_HELD: usize = 65_536;
@@ -212,7 +213,7 @@ impl HeldWork {
                             self.pace(queue);
                             return false;
                         }
-                        Some(batch) => self.release_run(dispatcher, batch, next_wanted),
+                        Some(batch) => self.release_run(&queue.tenant.device.fairness, dispatcher, batch, next_wanted),
                     }
                 }
                 Step::Mark => dispatcher.mark(),
@@ -236,6 +237,7 @@ impl HeldWork {
     /// Releases the first entry, a command, in one graph with the launches that follow it. Leaves one entry in their place.
     fn release_run(
         &mut self,
+        fairness: &Fairness,
         dispatcher: &mut Dispatcher,
         batch: &mut Batch,
         next_wanted: Option<u64>,
@@ -251,14 +253,20 @@ impl HeldWork {
             run().take(length).for_each(|(number, serial, launch)| batch.push(number, serial, None, &launch));
             self.entries.drain(1..length);
             dispatcher.note_run(length);
-            return batch.flush(dispatcher, Building::AtOnce);
+            batch.prepare_graph(dispatcher);
+            let _alone = fairness.send_alone();
+            return batch.flush(dispatcher);
         }
         if length == 1 {
             dispatcher.note_run(length);
         }
         match self.first() {
             Some(Entry { number, step: Step::Command { command, kernel, .. } }) => {
-                dispatcher.release_late(*number, &command.as_command(), kernel.as_deref())
+                let command = command.as_command();
+                // A copy can keep its thread in the driver for as long as it takes.
+                let is_copy = matches!(command, Command::Copy { .. } | Command::Write { .. });
+                let _alone = (!is_copy).then(|| fairness.send_alone());
+                dispatcher.release_late(*number, &command, kernel.as_deref())
             }
             _ => Ok(()),
         }

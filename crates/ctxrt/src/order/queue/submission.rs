@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Queue;
-use super::batch::{Batch, Building};
+use super::batch::Batch;
 use super::dispatcher::Dispatcher;
 use super::held::{HeldWork, Step};
 use super::pacer::needs_pacing;
@@ -363,7 +363,7 @@ impl<'a> Submission<'a> {
     pub fn close_batch(&mut self) {
         let State { dispatcher, batch, .. } = &mut *self.state;
         // The context keeps the error, and `Stream::batch` reports it.
-        let _ = batch.flush(dispatcher, Building::OnceRepeated);
+        let _ = batch.flush(dispatcher);
         batch.restart();
         self.queue.batch_owner.close();
     }
