@@ -25,7 +25,7 @@ use crate::stack::{self, Stack};
 use crate::status::{code, output};
 use crate::stream::{self, Stream};
 use crate::sys::{self, Handle, Symbol};
-use crate::{cluster, fault, launch, module, timestamp};
+use crate::{cluster, fault, graph_reserve, launch, module, timestamp};
 
 /// Unified addressing gives every context of the process one address space. The value spells "cuda".
 const ADDRESS_SPACE: u64 = 0x6375_6461;
@@ -493,6 +493,10 @@ impl Sequences for Context {
     unsafe fn patch_sequence(&self, graph: GraphId, index: usize, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the id is live, and the launch is checked.
         unsafe { object::<Graph>(graph.0).patch(index, launch) }
+    }
+
+    fn reserve_graphs(&self, count: usize, deadline: Instant) -> Result<()> {
+        graph_reserve::reserve(self.native, count, deadline)
     }
 }
 

@@ -16,6 +16,7 @@ mod copy;
 mod device;
 mod fault;
 mod graph;
+mod graph_reserve;
 mod image;
 mod launch;
 mod library;

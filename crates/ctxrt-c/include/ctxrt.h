@@ -182,7 +182,7 @@ ctxrt_status ctxrt_device_can_access_peer(ctxrt_device *device, ctxrt_device *ot
 ctxrt_status ctxrt_device_set_memory_budget(ctxrt_device *device, size_t bytes);
 
 /* Keeps busy streams from holding up all others, at the price of some work waiting on the host. It is off at first,
- * unless CTXRT_FAIR_SCHEDULING is 1. */
+ * unless CTXRT_FAIR_SCHEDULING is 1. First turning it on waits for running kernels, as loading a module does. */
 ctxrt_status ctxrt_device_set_fair_scheduling(ctxrt_device *device, bool is_on);
 
 /* ---- Contexts ---- */

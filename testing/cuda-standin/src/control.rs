@@ -120,7 +120,8 @@ impl Control {
     }
 
     /// How many calls so far would have stalled every launch until the running kernels had ended: loading a module or a
-    /// kernel, and the first launch that needs `printf`, `malloc` or `assert`. The stand-in only counts them.
+    /// kernel, the first launch that needs `printf`, `malloc` or `assert`, and making room for more streams and graphs. The
+    /// stand-in only counts them.
     pub fn stalls(&self) -> u64 {
         let [stalls] = self.ask_numbers("stalls");
         stalls

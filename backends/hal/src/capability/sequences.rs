@@ -1,5 +1,7 @@
 //! Graphs that are built from a list of launches.
 
+use std::time::Instant;
+
 use crate::{GraphId, Graphs, Launch, Result, StreamId};
 
 /// Runs a batch of launches with one driver call. Without it, the core submits them one by one.
@@ -10,4 +12,9 @@ pub trait Sequences: Graphs {
 
     /// Changes the geometry and arguments of one launch of a sequence, for later runs only. The kernel is the same.
     unsafe fn patch_sequence(&self, graph: GraphId, index: usize, launch: &Launch<'_>) -> Result<()>;
+
+    /// Makes room for `count` graphs now, if the driver would stall other streams to make it later. Stops at `deadline`.
+    fn reserve_graphs(&self, _count: usize, _deadline: Instant) -> Result<()> {
+        Ok(())
+    }
 }

@@ -177,8 +177,13 @@ impl Device {
     /// A driver has only a few [work queues](DeviceProperties::work_queues), and each stream with a kernel that waits behind
     /// another blocks one. With this on, half stay free: further streams' work waits on the host, and goes as one
     /// graph when their earlier work has ended. Streams whose [raw handle](crate::Stream::raw) is out are exempt.
+    ///
+    /// The first time, the driver sets memory aside for those graphs. That waits for running kernels, as loading a module does.
     pub fn set_fair_scheduling(&self, is_on: bool) {
         self.0.identity.fairness.set(is_on);
+        if is_on && !life::forked() {
+            self.0.memory.primary().inspect(|native| native.reserve_graphs());
+        }
     }
 
     /// Whether [fair scheduling](Self::set_fair_scheduling) is on.
@@ -256,12 +261,15 @@ impl Device {
             // SAFETY: no foreign handle is involved.
             unsafe { self.open_native(hal::ContextSource::Primary) }.inspect(|native| self.0.memory.set_primary(native))
         };
-        let native = self.0.primary.get_or_make(open)?;
-        if !native.hal.is_destroyed() {
-            return Ok(native);
+        let mut native = self.0.primary.get_or_make(open)?;
+        if native.hal.is_destroyed() {
+            self.0.primary.take_if(|kept| kept.id == native.id);
+            native = self.0.primary.get_or_make(open)?;
         }
-        self.0.primary.take_if(|kept| kept.id == native.id);
-        self.0.primary.get_or_make(open)
+        if self.has_fair_scheduling() {
+            native.reserve_graphs();
+        }
+        Ok(native)
     }
 
     /// # Safety

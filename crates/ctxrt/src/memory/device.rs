@@ -83,7 +83,7 @@ impl DeviceMemory {
     }
 
     /// The primary context, unless other code has reset it.
-    fn primary(&self) -> Option<Arc<Native>> {
+    pub fn primary(&self) -> Option<Arc<Native>> {
         let primary = self.primary.lock().clone();
         primary.filter(|primary| !primary.hal.is_destroyed())
     }

@@ -6,6 +6,7 @@
 mod account;
 mod addresses;
 mod block;
+mod graphs;
 mod image;
 mod imports;
 mod mapping;
@@ -24,6 +25,7 @@ pub use account::{Account, Charge, Ledger};
 #[cfg(feature = "process")]
 pub use addresses::CommonAddress;
 pub use block::Block;
+pub use graphs::NativeGraph;
 pub use image::{Image, MAX_MODULE_BYTES};
 pub use modules::Instance;
 pub use saved::{Room, SavedBytes};
@@ -61,6 +63,7 @@ pub struct Native {
     /// Memory that is in use until the context goes.
     permanent_memory: Mutex<Vec<hal::Allocation>>,
     modules: Mutex<modules::Table>,
+    graphs: graphs::Room,
     /// Bytes for each thread, by the id of each tenant that needs more than the stack has.
     pub local_memory_needs: Mutex<HashMap<u64, u32>>,
 }
@@ -69,12 +72,6 @@ pub struct Native {
 pub struct Timer {
     pub native: Arc<Native>,
     pub id: hal::TimerId,
-}
-
-/// An executable graph. Drop it only once its last run has ended.
-pub struct NativeGraph {
-    pub native: Arc<Native>,
-    pub id: hal::GraphId,
 }
 
 /// Keeps a native context bound to this thread.
@@ -118,6 +115,7 @@ impl Native {
             imports: Mutex::default(),
             permanent_memory: Mutex::default(),
             modules: Mutex::default(),
+            graphs: graphs::Room::default(),
             local_memory_needs: Mutex::default(),
         }))
     }
@@ -169,15 +167,6 @@ impl Drop for Timer {
         drop(spare);
         // SAFETY: the timer is ours and idle.
         self.native.clean_up(Blocking::Briefly, move |hal| unsafe { hal.destroy_timer(id) });
-    }
-}
-
-impl Drop for NativeGraph {
-    fn drop(&mut self) {
-        let id = self.id;
-        // SAFETY: the graph is ours and idle.
-        let destroy = move |graphs: &dyn hal::Graphs| unsafe { graphs.destroy_graph(id) };
-        self.native.clean_up(Blocking::Briefly, move |hal| _ = hal.graphs().map(destroy));
     }
 }
 

@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 
 use super::Tenant;
 use super::timeline::Timeline;
+use crate::base::deadline::deadline_in;
 use crate::base::lock::Mutex;
-use crate::hal::Priority;
+use crate::hal::{self, Priority};
 
 /// How long a stream keeps its turn while an equal asks for one, and how long it then leaves turns to others.
 pub const TURN_LENGTH: Duration = Duration::from_millis(10);
@@ -97,7 +98,13 @@ impl Fairness {
 
     /// Keep the result while sending held work. The kernels of many streams can end at once, and each has a pool thread.
     pub fn send_alone(&self) -> Option<parking_lot::MutexGuard<'_, ()>> {
-        self.sending.try_lock_for(SENDING_PATIENCE)
+        // Waking each waiter in turn would take longer than the sending.
+        let mut guard = None;
+        let _ = hal::poll_until(deadline_in(SENDING_PATIENCE), || {
+            guard = self.sending.try_lock();
+            Ok(guard.is_some())
+        });
+        guard
     }
 
     /// A turn, if one is free. Otherwise revokes one that is owed to the asker, who finds it free later.

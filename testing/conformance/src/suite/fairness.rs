@@ -1,5 +1,7 @@
 //! Fair scheduling. `tests/devices.rs` also runs the suite with it on and no turn to give.
 
+use std::ops::Range;
+
 use ctxrt::Priority;
 
 use crate::support::*;
@@ -14,6 +16,8 @@ cases! {
     foreign_work_overtakes_nothing_that_other_streams_hold[Cuda, SpinningKernel, Direct, OwnProcess],
     a_wait_for_held_work_does_not_cover_later_work[Cuda, SpinningKernel, Direct, OwnProcess],
     a_flood_of_held_launches_waits_for_room[Cuda, SpinningKernel, Direct, OwnProcess],
+    new_graphs_of_held_work_do_not_wait_for_neighbours[Cuda, SpinningKernel, Direct, OwnProcess],
+    held_work_keeps_few_graphs_where_there_are_many[CudaStandIn, SpinningKernel, Direct, OwnProcess],
 }
 
 /// A tenant with a kernel that runs until it is released, and a counter that later launches add to.
@@ -87,6 +91,22 @@ fn without_a_turn(count: usize, test: impl Fn(usize, &Busy) -> Outcome) -> Outco
         test(index, held)?;
     }
     Ok(finish_all(busy)?.split_off(turns()))
+}
+
+/// Has a tenant that gets no turn hold a burst of each length, beside neighbours whose kernels run all the while.
+fn hold_bursts(lengths: Range<u32>, before_the_end: impl FnOnce()) -> Outcome {
+    let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
+    let mut last = busy.remove(turns());
+    busy.iter().try_for_each(|busy| busy.add(1))?;
+    for length in lengths.clone() {
+        last.add(length)?;
+        last = last.with_next_burst()?;
+    }
+    let launches: u32 = lengths.sum();
+    assert_eq!(last.tenant.context.stats().batch_hits, u64::from(launches));
+    before_the_end();
+    assert_eq!(last.finish()?, launches);
+    finish_all(busy).map(drop)
 }
 
 fn busy_tenants_leave_half_of_the_work_queues_free() -> Outcome {
@@ -244,4 +264,23 @@ fn a_flood_of_held_launches_waits_for_room() -> Outcome {
     fails(refusal, TimedOut, &[]);
     assert_eq!((queued, flooded.finish()?), (1024, 1024));
     finish_all(busy).map(drop)
+}
+
+/// Without a reserve, the driver makes room at every 43rd graph. On a GPU that outlasts the neighbours' patience.
+fn new_graphs_of_held_work_do_not_wait_for_neighbours() -> Outcome {
+    device().set_fair_scheduling(true);
+    let _loaded = own_tenant("first")?;
+    let stalls = || cuda_stand_in().map(|control| control.stalls());
+    let before = stalls();
+    hold_bursts(2..47, || assert_eq!(stalls(), before))
+}
+
+fn held_work_keeps_few_graphs_where_there_are_many() -> Outcome {
+    let (tenant, control) = (own_tenant("recorder")?, CudaControl::load());
+    let data = tenant.stream.zeros(1)?;
+    let record = |_| tenant.context.record(|stream| tenant.on(stream).update(&data, 1, 1));
+    let _graphs = (0..256).map(record).collect::<Result<Vec<_>, _>>()?;
+    let before = control.live().graphs;
+    // Each shape keeps a graph and its executable form.
+    hold_bursts(2..14, || eventually("8 shapes are kept", || control.live().graphs == before + 2 * 8))
 }

@@ -76,7 +76,9 @@ pub fn instantiate(executable: Out<Handle>, graph: Handle, _flags: u64) -> Outco
     context::current()?;
     let mut state = state();
     let graph = state.graphs.get(graph)?.clone();
-    executable.set(state.executables.insert(graph))
+    let handle = state.executables.insert(graph);
+    state.grow_stream_table();
+    executable.set(handle)
 }
 
 pub fn patch(executable: Handle, node: Handle, kernel: In<KernelNode>) -> Outcome {

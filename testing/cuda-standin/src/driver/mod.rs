@@ -70,6 +70,19 @@ struct State {
     pages: pages::Pages,
     blocks: BTreeMap<u64, memory::Block>,
     device_bytes: [usize; DEVICES],
+    /// How often the table of streams has grown.
+    stream_table_growths: usize,
+}
+
+impl State {
+    /// As on an H200: the table grows by 128 streams, never shrinks, and counts an executable graph as three.
+    fn grow_stream_table(&mut self) {
+        let entries = self.streams.by_handle.len() + 3 * self.executables.by_handle.len();
+        if entries / 128 > self.stream_table_growths {
+            self.stream_table_growths += 1;
+            calls::stall();
+        }
+    }
 }
 
 fn state() -> MutexGuard<'static, State> {

@@ -105,7 +105,10 @@ impl Stream {
 
 pub fn create_in(context: Arc<Context>, stream: Out<Handle>, priority: i32) -> Outcome {
     let created = Arc::new(Stream::new(context, Timeline::new(priority)?));
-    stream.set(state().streams.insert(created))
+    let mut state = state();
+    let handle = state.streams.insert(created);
+    state.grow_stream_table();
+    stream.set(handle)
 }
 
 pub fn create_with_priority(stream: Out<Handle>, _flags: u32, priority: i32) -> Outcome {

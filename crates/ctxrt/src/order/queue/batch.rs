@@ -21,6 +21,8 @@ const PART_LENGTHS: [usize; 3] = [16, 32, 64];
 /// In a trace each part also costs a timestamp, which outweighs an early start.
 const TRACED_PART_LENGTH: usize = 256;
 const MAX_SHAPES: usize = 128;
+/// How many graphs fair scheduling leaves a stream once its native context has many.
+const FEW_GRAPHS: usize = 8;
 
 /// When a shape gets its graph.
 #[derive(Clone, Copy, PartialEq)]
@@ -153,6 +155,10 @@ impl Batch {
     /// Gets a graph ready for `flush`, even if the shape of the collected launches is new.
     pub fn prepare_graph(&mut self, dispatcher: &Dispatcher) {
         self.graph(dispatcher, Building::AtOnce);
+        if dispatcher.stream().is_ok_and(|stream| stream.native.has_many_graphs()) {
+            let newest_first = self.known.iter_mut().rev().filter(|known| known.sequence.is_some());
+            newest_first.skip(FEW_GRAPHS).for_each(|known| discard(dispatcher, known.sequence.take()));
+        }
     }
 
     /// Releases the collected launches. A failure is kept in the context too: those calls have already returned `Ok`.
@@ -227,7 +233,7 @@ impl Sequence {
         let borrowed: Vec<_> = launches.iter().map(OwnedLaunch::as_launch).collect();
         // SAFETY: the stream is alive, and so are the kernels of launches that have not ended.
         let id = unsafe { stream.native.hal.require_sequences()?.build_sequence(stream.id, &borrowed) }?;
-        Ok(Self { graph: NativeGraph { native: stream.native.clone(), id }, launches: launches.to_vec() })
+        Ok(Self { graph: NativeGraph::new(&stream.native, id), launches: launches.to_vec() })
     }
 
     fn patch(&mut self, launches: &[OwnedLaunch]) -> hal::Result<()> {
