@@ -495,8 +495,8 @@ impl Sequences for Context {
         unsafe { object::<Graph>(graph.0).patch(index, launch) }
     }
 
-    fn reserve_graphs(&self, count: usize, deadline: Instant) -> Result<()> {
-        graph_reserve::reserve(self.native, count, deadline)
+    fn reserve_graphs(&self, count: usize, patience: Duration) -> Result<bool> {
+        graph_reserve::reserve(self.native, count, patience)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Graphs that are built from a list of launches.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use crate::{GraphId, Graphs, Launch, Result, StreamId};
 
@@ -13,8 +13,10 @@ pub trait Sequences: Graphs {
     /// Changes the geometry and arguments of one launch of a sequence, for later runs only. The kernel is the same.
     unsafe fn patch_sequence(&self, graph: GraphId, index: usize, launch: &Launch<'_>) -> Result<()>;
 
-    /// Makes room for `count` graphs now, if the driver would stall other streams to make it later. Stops at `deadline`.
-    fn reserve_graphs(&self, _count: usize, _deadline: Instant) -> Result<()> {
-        Ok(())
+    /// Makes room for `count` graphs now, if the driver would stall other streams to make it later.
+    ///
+    /// Returns whether it has all been made. No further step begins once `patience` has gone on earlier ones.
+    fn reserve_graphs(&self, _count: usize, _patience: Duration) -> Result<bool> {
+        Ok(true)
     }
 }

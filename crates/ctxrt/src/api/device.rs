@@ -267,7 +267,7 @@ impl Device {
             native = self.0.primary.get_or_make(open)?;
         }
         if self.has_fair_scheduling() {
-            native.reserve_graphs();
+            native.reserve_graphs_once();
         }
         Ok(native)
     }

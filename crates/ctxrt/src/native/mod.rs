@@ -63,7 +63,7 @@ pub struct Native {
     /// Memory that is in use until the context goes.
     permanent_memory: Mutex<Vec<hal::Allocation>>,
     modules: Mutex<modules::Table>,
-    graphs: graphs::Room,
+    graph_reserve: Mutex<graphs::Reserve, { rank::GRAPH_RESERVE }>,
     /// Bytes for each thread, by the id of each tenant that needs more than the stack has.
     pub local_memory_needs: Mutex<HashMap<u64, u32>>,
 }
@@ -115,7 +115,7 @@ impl Native {
             imports: Mutex::default(),
             permanent_memory: Mutex::default(),
             modules: Mutex::default(),
-            graphs: graphs::Room::default(),
+            graph_reserve: Mutex::default(),
             local_memory_needs: Mutex::default(),
         }))
     }

@@ -16,16 +16,13 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::Tenant;
+use super::sending::SendingGate;
 use super::timeline::Timeline;
-use crate::base::deadline::deadline_in;
 use crate::base::lock::Mutex;
-use crate::hal::{self, Priority};
+use crate::hal::Priority;
 
 /// How long a stream keeps its turn while an equal asks for one, and how long it then leaves turns to others.
 pub const TURN_LENGTH: Duration = Duration::from_millis(10);
-
-/// How long held work waits for other held work to be sent. That takes microseconds, unless the driver stalls.
-const SENDING_PATIENCE: Duration = Duration::from_millis(2);
 
 /// One device's turns.
 #[derive(Default)]
@@ -35,8 +32,7 @@ pub struct Fairness {
     refusals: AtomicU64,
     /// Oldest first, but for those that were moved back after a look.
     turns: Mutex<Vec<Arc<Turn>>>,
-    /// It has no rank, since it is only ever tried.
-    sending: parking_lot::Mutex<()>,
+    pub sending: SendingGate,
 }
 
 pub struct Turn {
@@ -94,17 +90,6 @@ impl Fairness {
     /// How often a stream has found no turn free.
     pub fn refusals(&self) -> u64 {
         self.refusals.load(Ordering::Relaxed)
-    }
-
-    /// Keep the result while sending held work. The kernels of many streams can end at once, and each has a pool thread.
-    pub fn send_alone(&self) -> Option<parking_lot::MutexGuard<'_, ()>> {
-        // Waking each waiter in turn would take longer than the sending.
-        let mut guard = None;
-        let _ = hal::poll_until(deadline_in(SENDING_PATIENCE), || {
-            guard = self.sending.try_lock();
-            Ok(guard.is_some())
-        });
-        guard
     }
 
     /// A turn, if one is free. Otherwise revokes one that is owed to the asker, who finds it free later.

@@ -18,6 +18,7 @@ mod poller;
 mod queue;
 mod region;
 mod residency;
+mod sending;
 mod tenant;
 mod timeline;
 mod timing;

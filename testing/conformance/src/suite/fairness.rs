@@ -1,7 +1,5 @@
 //! Fair scheduling. `tests/devices.rs` also runs the suite with it on and no turn to give.
 
-use std::ops::Range;
-
 use ctxrt::Priority;
 
 use crate::support::*;
@@ -17,7 +15,8 @@ cases! {
     a_wait_for_held_work_does_not_cover_later_work[Cuda, SpinningKernel, Direct, OwnProcess],
     a_flood_of_held_launches_waits_for_room[Cuda, SpinningKernel, Direct, OwnProcess],
     new_graphs_of_held_work_do_not_wait_for_neighbours[Cuda, SpinningKernel, Direct, OwnProcess],
-    held_work_keeps_few_graphs_where_there_are_many[CudaStandIn, SpinningKernel, Direct, OwnProcess],
+    held_work_keeps_the_graphs_that_repeat_and_no_others[CudaStandIn, SpinningKernel, Direct, OwnProcess],
+    room_for_graphs_that_was_refused_is_made_at_the_next_turning_on[CudaStandIn, Direct, OwnProcess],
 }
 
 /// A tenant with a kernel that runs until it is released, and a counter that later launches add to.
@@ -31,7 +30,7 @@ struct Busy {
 impl Busy {
     /// Everything is loaded and allocated before the first kernel starts, which that could wait for.
     fn start_all(tenants: Vec<Tenant>) -> Outcome<Vec<Self>> {
-        device().set_fair_scheduling(true);
+        turn_on();
         let prepare = |tenant: &Tenant| -> Outcome<_> {
             tenant.hold()?.release();
             let counter = tenant.stream.zeros(1)?;
@@ -93,8 +92,27 @@ fn without_a_turn(count: usize, test: impl Fn(usize, &Busy) -> Outcome) -> Outco
     Ok(finish_all(busy)?.split_off(turns()))
 }
 
+/// How many graphs the stand-in is asked to build during `act`.
+fn builds_in(control: CudaControl, act: impl FnOnce()) -> u64 {
+    let before = control.calls("cuGraphInstantiateWithFlags");
+    act();
+    control.calls("cuGraphInstantiateWithFlags") - before
+}
+
+fn turn_on() {
+    device().set_fair_scheduling(true);
+}
+
+/// Loads the kernels and makes the room for graphs, which on a slow host can take several attempts.
+fn first_tenant() -> Outcome<Tenant> {
+    let tenant = own_tenant("first")?;
+    turn_on();
+    cuda_stand_in().inspect(|&control| eventually("the room is whole", || builds_in(control, turn_on) == 0));
+    Ok(tenant)
+}
+
 /// Has a tenant that gets no turn hold a burst of each length, beside neighbours whose kernels run all the while.
-fn hold_bursts(lengths: Range<u32>, before_the_end: impl FnOnce()) -> Outcome {
+fn hold_bursts(lengths: impl Iterator<Item = u32> + Clone, before_the_end: impl FnOnce()) -> Outcome {
     let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
     let mut last = busy.remove(turns());
     busy.iter().try_for_each(|busy| busy.add(1))?;
@@ -268,19 +286,32 @@ fn a_flood_of_held_launches_waits_for_room() -> Outcome {
 
 /// Without a reserve, the driver makes room at every 43rd graph. On a GPU that outlasts the neighbours' patience.
 fn new_graphs_of_held_work_do_not_wait_for_neighbours() -> Outcome {
-    device().set_fair_scheduling(true);
-    let _loaded = own_tenant("first")?;
+    let _first = first_tenant()?;
     let stalls = || cuda_stand_in().map(|control| control.stalls());
     let before = stalls();
     hold_bursts(2..47, || assert_eq!(stalls(), before))
 }
 
-fn held_work_keeps_few_graphs_where_there_are_many() -> Outcome {
-    let (tenant, control) = (own_tenant("recorder")?, CudaControl::load());
-    let data = tenant.stream.zeros(1)?;
-    let record = |_| tenant.context.record(|stream| tenant.on(stream).update(&data, 1, 1));
-    let _graphs = (0..256).map(record).collect::<Result<Vec<_>, _>>()?;
-    let before = control.live().graphs;
-    // Each shape keeps a graph and its executable form.
-    hold_bursts(2..14, || eventually("8 shapes are kept", || control.live().graphs == before + 2 * 8))
+fn held_work_keeps_the_graphs_that_repeat_and_no_others() -> Outcome {
+    let (_first, control) = (first_tenant()?, CudaControl::load());
+    let built = || control.calls("cuGraphInstantiateWithFlags");
+    let (built_before, live_before) = (built(), control.live().graphs);
+    let (four_passes_of_ten, five_others) = ((2..12).cycle().take(40), 12..17);
+    hold_bursts(four_passes_of_ten.chain(five_others), || {
+        assert_eq!(built() - built_before, 2 * 10 + 5);
+        // Each shape keeps a graph and its executable form.
+        eventually("the ten and the newest are kept", || control.live().graphs == live_before + 2 * 11);
+    })
+}
+
+fn room_for_graphs_that_was_refused_is_made_at_the_next_turning_on() -> Outcome {
+    const OUT_OF_MEMORY: i32 = 2;
+    device().set_fair_scheduling(false);
+    let (_first, control) = (own_tenant("first")?, CudaControl::load());
+    control.fail_next_call("cuGraphInstantiateWithFlags", OUT_OF_MEMORY);
+    assert_eq!(builds_in(control, turn_on), 1);
+    assert_eq!(builds_in(control, || drop(own_tenant("second").unwrap())), 0, "a new context stalls its neighbours");
+    eventually("the room has been made", || builds_in(control, turn_on) == 512);
+    assert_eq!(control.live().graphs, 0);
+    Ok(())
 }

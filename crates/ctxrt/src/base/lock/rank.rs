@@ -42,8 +42,10 @@ pub const TENANT: Rank = 16;
 pub const TRACK: Rank = 17;
 /// The trace's file, while it is written.
 pub const TRACE_FILE: Rank = 18;
+/// A native context's room for graphs, while the driver makes it.
+pub const GRAPH_RESERVE: Rank = 19;
 /// A value or a table that is only read or replaced under its lock.
-pub const LEAF: Rank = 19;
+pub const LEAF: Rank = 20;
 
 #[cfg(debug_assertions)]
 pub(super) mod held {

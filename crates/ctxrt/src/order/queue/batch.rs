@@ -9,6 +9,7 @@ use super::dispatcher::Dispatcher;
 use crate::base::rarely;
 use crate::hal::{self, Command, OwnedLaunch};
 use crate::native::NativeGraph;
+use crate::order::sending::SendingGate;
 use crate::order::{Code, Count, trace};
 
 /// Even a graph of one kernel starts sooner than a plain launch, but a shape shorter than this gains so little that it
@@ -21,8 +22,6 @@ const PART_LENGTHS: [usize; 3] = [16, 32, 64];
 /// In a trace each part also costs a timestamp, which outweighs an early start.
 const TRACED_PART_LENGTH: usize = 256;
 const MAX_SHAPES: usize = 128;
-/// How many graphs fair scheduling leaves a stream once its native context has many.
-const FEW_GRAPHS: usize = 8;
 
 /// When a shape gets its graph.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,6 +53,7 @@ pub struct Batch {
 
 struct Known {
     shape: Vec<Key>,
+    has_repeated: bool,
     /// How many more times it runs without a graph. The first time always does: building costs more than that.
     plain_runs_left: u32,
     sequence: Option<Sequence>,
@@ -152,36 +152,38 @@ impl Batch {
         self.flush(dispatcher)
     }
 
-    /// Gets a graph ready for `flush`, even if the shape of the collected launches is new.
-    pub fn prepare_graph(&mut self, dispatcher: &Dispatcher) {
-        self.graph(dispatcher, Building::AtOnce);
-        if dispatcher.stream().is_ok_and(|stream| stream.native.has_many_graphs()) {
-            let newest_first = self.known.iter_mut().rev().filter(|known| known.sequence.is_some());
-            newest_first.skip(FEW_GRAPHS).for_each(|known| discard(dispatcher, known.sequence.take()));
-        }
-    }
-
     /// Releases the collected launches. A failure is kept in the context too: those calls have already returned `Ok`.
     pub fn flush(&mut self, dispatcher: &mut Dispatcher) -> hal::Result<()> {
         if self.is_empty() {
             return Ok(());
         }
-        let outcome = self.release(dispatcher);
+        let graph = self.graph(dispatcher, Building::OnceRepeated);
+        self.release(dispatcher, graph)
+    }
+
+    /// Like `flush`, for launches that fair scheduling has held. Those need a graph even if their shape is new.
+    pub fn flush_held(&mut self, dispatcher: &mut Dispatcher, gate: &SendingGate) -> hal::Result<()> {
+        let graph = self.graph(dispatcher, Building::AtOnce);
+        // Irregular work would otherwise fill the driver's room with graphs that never run again.
+        let earlier = self.known.iter_mut().rev().skip(1);
+        earlier.filter(|known| !known.has_repeated).for_each(|known| discard(dispatcher, known.sequence.take()));
+        let _pass = gate.enter();
+        self.release(dispatcher, graph)
+    }
+
+    fn release(&mut self, dispatcher: &mut Dispatcher, graph: Option<hal::GraphId>) -> hal::Result<()> {
+        // A full device can refuse a graph, and still run its launches one by one.
+        let is_hit = graph.is_some_and(|graph| dispatcher.release_as_graph(&self.numbers, graph).is_ok());
+        let count = if is_hit { Count::BatchHits } else { Count::BatchMisses };
+        dispatcher.timeline.counters.add(count, self.numbers.len() as u64);
+        let outcome = if is_hit { Ok(()) } else { self.release_one_by_one(dispatcher) };
         self.shape.clear();
         self.numbers.clear();
         self.names.clear();
         outcome
     }
 
-    fn release(&mut self, dispatcher: &mut Dispatcher) -> hal::Result<()> {
-        // A full device can refuse a graph, and still run its launches one by one.
-        let is_hit = (self.graph(dispatcher, Building::OnceRepeated))
-            .is_some_and(|graph| dispatcher.release_as_graph(&self.numbers, graph).is_ok());
-        let count = if is_hit { Count::BatchHits } else { Count::BatchMisses };
-        dispatcher.timeline.counters.add(count, self.numbers.len() as u64);
-        if is_hit {
-            return Ok(());
-        }
+    fn release_one_by_one(&self, dispatcher: &mut Dispatcher) -> hal::Result<()> {
         let mut outcome = Ok(());
         for ((launch, &number), name) in self.launches.iter().zip(&self.numbers).zip(&self.names) {
             outcome =
@@ -193,13 +195,21 @@ impl Batch {
     /// A graph that holds exactly the collected launches, or `None` to make them one by one.
     fn graph(&mut self, dispatcher: &Dispatcher, building: Building) -> Option<hal::GraphId> {
         match self.known.iter().rposition(|known| known.shape == self.shape) {
-            Some(index) => self.known[index..].rotate_left(1),
+            Some(index) => {
+                self.known[index].has_repeated = true;
+                self.known[index..].rotate_left(1);
+            }
             None => {
                 if self.known.len() == MAX_SHAPES {
                     discard(dispatcher, self.known.remove(0).sequence);
                 }
                 let plain_runs_left = if self.shape.len() < SHORT_SHAPE { PLAIN_RUNS_OF_A_SHORT_SHAPE } else { 1 };
-                self.known.push(Known { shape: self.shape.clone(), plain_runs_left, sequence: None });
+                self.known.push(Known {
+                    shape: self.shape.clone(),
+                    has_repeated: false,
+                    plain_runs_left,
+                    sequence: None,
+                });
             }
         }
         let Known { plain_runs_left, sequence: slot, .. } = self.known.last_mut()?;
@@ -233,7 +243,7 @@ impl Sequence {
         let borrowed: Vec<_> = launches.iter().map(OwnedLaunch::as_launch).collect();
         // SAFETY: the stream is alive, and so are the kernels of launches that have not ended.
         let id = unsafe { stream.native.hal.require_sequences()?.build_sequence(stream.id, &borrowed) }?;
-        Ok(Self { graph: NativeGraph::new(&stream.native, id), launches: launches.to_vec() })
+        Ok(Self { graph: NativeGraph { native: stream.native.clone(), id }, launches: launches.to_vec() })
     }
 
     fn patch(&mut self, launches: &[OwnedLaunch]) -> hal::Result<()> {

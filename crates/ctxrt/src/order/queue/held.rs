@@ -13,7 +13,7 @@ use super::batch::Batch;
 use super::dispatcher::Dispatcher;
 use super::pacer::needs_pacing;
 use crate::hal::{self, Command, ErrorKind, OwnedCommand};
-use crate::order::fairness::Fairness;
+use crate::order::sending::SendingGate;
 use crate::order::{Code, Point, Points, trace};
 
 const MAX_HELD: usize = 65_536;
@@ -213,7 +213,9 @@ impl HeldWork {
                             self.pace(queue);
                             return false;
                         }
-                        Some(batch) => self.release_run(&queue.tenant.device.fairness, dispatcher, batch, next_wanted),
+                        Some(batch) => {
+                            self.release_run(&queue.tenant.device.fairness.sending, dispatcher, batch, next_wanted)
+                        }
                     }
                 }
                 Step::Mark => dispatcher.mark(),
@@ -237,7 +239,7 @@ impl HeldWork {
     /// Releases the first entry, a command, in one graph with the launches that follow it. Leaves one entry in their place.
     fn release_run(
         &mut self,
-        fairness: &Fairness,
+        gate: &SendingGate,
         dispatcher: &mut Dispatcher,
         batch: &mut Batch,
         next_wanted: Option<u64>,
@@ -253,9 +255,7 @@ impl HeldWork {
             run().take(length).for_each(|(number, serial, launch)| batch.push(number, serial, None, &launch));
             self.entries.drain(1..length);
             dispatcher.note_run(length);
-            batch.prepare_graph(dispatcher);
-            let _alone = fairness.send_alone();
-            return batch.flush(dispatcher);
+            return batch.flush_held(dispatcher, gate);
         }
         if length == 1 {
             dispatcher.note_run(length);
@@ -265,7 +265,7 @@ impl HeldWork {
                 let command = command.as_command();
                 // A copy can keep its thread in the driver for as long as it takes.
                 let is_copy = matches!(command, Command::Copy { .. } | Command::Write { .. });
-                let _alone = (!is_copy).then(|| fairness.send_alone());
+                let _pass = (!is_copy).then(|| gate.enter());
                 dispatcher.release_late(*number, &command, kernel.as_deref())
             }
             _ => Ok(()),

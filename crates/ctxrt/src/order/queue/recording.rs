@@ -83,7 +83,7 @@ impl Recording {
             // SAFETY: this thread began the capture, as `begin` was promised.
             unsafe { capture.end_capture(stream.id) }
                 .inspect_err(|_| stream.spoiled.store(true, Ordering::Relaxed))
-                .map(|id| NativeGraph::new(&stream.native, id))
+                .map(|id| NativeGraph { native: stream.native.clone(), id })
         });
         self.failure.take().map_or(Ok(()), Err)?;
         Ok((self, graph.transpose()?))
