@@ -134,7 +134,7 @@ pub extern "C" fn ctxrt_device_set_memory_budget(device: Handle<Device>, bytes: 
 }
 
 /// Keeps busy streams from holding up all others, at the price of some work waiting on the host. It is off at first,
-/// unless CTXRT_FAIR_SCHEDULING is 1.
+/// unless CTXRT_FAIR_SCHEDULING is 1. First turning it on waits for running kernels, as loading a module does.
 #[unsafe(no_mangle)]
 pub extern "C" fn ctxrt_device_set_fair_scheduling(device: Handle<Device>, is_on: bool) -> Status {
     guarded(|| device.get().map(|device| device.inner.set_fair_scheduling(is_on)))

@@ -75,7 +75,7 @@ struct State {
 }
 
 impl State {
-    /// As on an H200: the table grows by 128 streams, never shrinks, and counts an executable graph as three.
+    /// An H200 stalls at every 43rd graph. That fits a table that grows by 128 streams, and counts a graph as three.
     fn grow_stream_table(&mut self) {
         let entries = self.streams.by_handle.len() + 3 * self.executables.by_handle.len();
         if entries / 128 > self.stream_table_growths {
