@@ -17,7 +17,10 @@ cases! {
     new_graphs_of_held_work_do_not_wait_for_neighbours[Cuda, SpinningKernel, Direct, OwnProcess],
     held_work_keeps_the_graphs_that_repeat_and_no_others[CudaStandIn, SpinningKernel, Direct, OwnProcess],
     room_for_graphs_that_was_refused_is_made_at_the_next_turning_on[CudaStandIn, Direct, OwnProcess],
+    launches_whose_graph_is_refused_stay_held[CudaStandIn, SpinningKernel, Direct, OwnProcess],
 }
+
+const OUT_OF_MEMORY: i32 = 2;
 
 /// A tenant with a kernel that runs until it is released, and a counter that later launches add to.
 struct Busy {
@@ -305,7 +308,6 @@ fn held_work_keeps_the_graphs_that_repeat_and_no_others() -> Outcome {
 }
 
 fn room_for_graphs_that_was_refused_is_made_at_the_next_turning_on() -> Outcome {
-    const OUT_OF_MEMORY: i32 = 2;
     device().set_fair_scheduling(false);
     let (_first, control) = (own_tenant("first")?, CudaControl::load());
     control.fail_next_call("cuGraphInstantiateWithFlags", OUT_OF_MEMORY);
@@ -313,5 +315,27 @@ fn room_for_graphs_that_was_refused_is_made_at_the_next_turning_on() -> Outcome 
     assert_eq!(builds_in(control, || drop(own_tenant("second").unwrap())), 0, "a new context stalls its neighbours");
     eventually("the room has been made", || builds_in(control, turn_on) == 512);
     assert_eq!(control.live().graphs, 0);
+    Ok(())
+}
+
+fn launches_whose_graph_is_refused_stay_held() -> Outcome {
+    let (_first, control) = (first_tenant()?, CudaControl::load());
+    for refused in ["cuGraphInstantiateWithFlags", "cuGraphLaunch"] {
+        let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
+        let mut last = busy.remove(turns());
+        busy.iter().try_for_each(|busy| busy.add(1))?;
+        control.fail_every_call(refused, OUT_OF_MEMORY);
+        let (context, attempts_before) = (last.tenant.context.clone(), control.calls(refused));
+        let next_hold = last.tenant.hold()?;
+        last.add(20)?;
+        std::mem::replace(&mut last.hold, next_hold).release();
+        eventually("the next long kernel has started", || last.released() > 0);
+        thread::sleep(MOMENT);
+        assert_eq!(last.released(), 1, "launches block a work queue after {refused} has failed");
+        assert_eq!(last.finish()?, 20);
+        assert_eq!((control.calls(refused) - attempts_before, context.stats().batch_misses), (1, 21));
+        control.stop_failing();
+        finish_all(busy)?;
+    }
     Ok(())
 }

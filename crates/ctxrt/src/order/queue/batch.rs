@@ -158,29 +158,37 @@ impl Batch {
             return Ok(());
         }
         let graph = self.graph(dispatcher, Building::OnceRepeated);
-        self.release(dispatcher, graph)
+        // A full device can refuse a graph, and still run its launches one by one.
+        let outcome = if self.release_graph(dispatcher, graph) { Ok(()) } else { self.release_one_by_one(dispatcher) };
+        self.clear();
+        outcome
     }
 
-    /// Like `flush`, for launches that fair scheduling has held. Those need a graph even if their shape is new.
-    pub fn flush_held(&mut self, dispatcher: &mut Dispatcher, gate: &SendingGate) -> hal::Result<()> {
+    /// Like `flush`, for launches that fair scheduling has held. Those need a graph even if their shape is new, so if the
+    /// driver refuses one, this releases nothing and returns false.
+    pub fn flush_held(&mut self, dispatcher: &mut Dispatcher, gate: &SendingGate) -> bool {
         let graph = self.graph(dispatcher, Building::AtOnce);
         // Irregular work would otherwise fill the driver's room with graphs that never run again.
         let earlier = self.known.iter_mut().rev().skip(1);
         earlier.filter(|known| !known.has_repeated).for_each(|known| discard(dispatcher, known.sequence.take()));
         let _pass = gate.enter();
-        self.release(dispatcher, graph)
+        let is_released = self.release_graph(dispatcher, graph);
+        self.clear();
+        is_released
     }
 
-    fn release(&mut self, dispatcher: &mut Dispatcher, graph: Option<hal::GraphId>) -> hal::Result<()> {
-        // A full device can refuse a graph, and still run its launches one by one.
+    /// Returns whether the launches went as `graph`, and counts them as hits or misses.
+    fn release_graph(&self, dispatcher: &mut Dispatcher, graph: Option<hal::GraphId>) -> bool {
         let is_hit = graph.is_some_and(|graph| dispatcher.release_as_graph(&self.numbers, graph).is_ok());
         let count = if is_hit { Count::BatchHits } else { Count::BatchMisses };
         dispatcher.timeline.counters.add(count, self.numbers.len() as u64);
-        let outcome = if is_hit { Ok(()) } else { self.release_one_by_one(dispatcher) };
+        is_hit
+    }
+
+    fn clear(&mut self) {
         self.shape.clear();
         self.numbers.clear();
         self.names.clear();
-        outcome
     }
 
     fn release_one_by_one(&self, dispatcher: &mut Dispatcher) -> hal::Result<()> {

@@ -30,6 +30,8 @@ pub struct HeldWork {
     watched: Option<(u64, u64)>,
     /// Whether fair scheduling holds the first entry.
     is_paced: bool,
+    /// The last number of a run whose graph the driver refused. Its launches go singly, with no new attempt for each.
+    refused_until: u64,
 }
 
 pub struct Entry {
@@ -249,16 +251,20 @@ impl HeldWork {
         let wanted = next_wanted.into_iter().chain(last_wanted).min();
         let run = || self.entries.iter().take(LONGEST_RUN).map_while(|entry| entry.as_launch(dispatcher));
         let length = run()
-            .position(|(number, ..)| wanted.is_some_and(|wanted| wanted <= number))
+            .position(|(number, ..)| number <= self.refused_until || wanted.is_some_and(|wanted| wanted <= number))
             .map_or_else(|| run().count(), |last| last + 1);
         if length > 1 {
             run().take(length).for_each(|(number, serial, launch)| batch.push(number, serial, None, &launch));
-            self.entries.drain(1..length);
-            dispatcher.note_run(length);
-            return batch.flush_held(dispatcher, gate);
+            if batch.flush_held(dispatcher, gate) {
+                self.entries.drain(1..length);
+                dispatcher.note_run(length);
+                return Ok(());
+            }
+            // Sent all at once, its launches would block a work queue without a turn.
+            self.refused_until = self.entries[length - 1].number;
         }
-        if length == 1 {
-            dispatcher.note_run(length);
+        if length > 0 {
+            dispatcher.note_run(1);
         }
         match self.first() {
             Some(Entry { number, step: Step::Command { command, kernel, .. } }) => {
