@@ -18,6 +18,7 @@ cases! {
     held_work_keeps_the_graphs_that_repeat_and_no_others[CudaStandIn, SpinningKernel, Direct, OwnProcess],
     room_for_graphs_that_was_refused_is_made_at_the_next_turning_on[CudaStandIn, Direct, OwnProcess],
     launches_whose_graph_is_refused_stay_held[CudaStandIn, SpinningKernel, Direct, OwnProcess],
+    traces_that_start_and_stop_lose_no_held_launch[Cuda, SpinningKernel, Direct, OwnProcess],
 }
 
 const OUT_OF_MEMORY: i32 = 2;
@@ -338,4 +339,30 @@ fn launches_whose_graph_is_refused_stay_held() -> Outcome {
         finish_all(busy)?;
     }
     Ok(())
+}
+
+/// A full trace forbids graphs, and may start while a run of held launches is being gathered into one.
+fn traces_that_start_and_stop_lose_no_held_launch() -> Outcome {
+    const RUNS: u32 = 200;
+    const RUN_LENGTH: u32 = 256;
+    let file = tempfile::NamedTempFile::new()?;
+    let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
+    let Busy { tenant, counter, hold, .. } = busy.remove(turns());
+    busy.iter().try_for_each(|busy| busy.add(1))?;
+    hold.release();
+    for run in 1..=RUNS {
+        let hold = tenant.hold()?;
+        (0..RUN_LENGTH).try_for_each(|_| tenant.update(&counter, 1, 1))?;
+        hold.release();
+        // The run is gathered just after the stream is seen to be idle.
+        while tenant.context.stats().queue_depth > u64::from(RUN_LENGTH) {
+            thread::yield_now();
+        }
+        let start_at = Instant::now() + Duration::from_micros(run.into());
+        while Instant::now() < start_at {}
+        ctxrt::start_trace(file.path())?;
+        ctxrt::stop_trace()?;
+        assert_eq!(tenant.stream.download(&counter)?, [run * RUN_LENGTH]);
+    }
+    finish_all(busy).map(drop)
 }

@@ -249,12 +249,18 @@ impl HeldWork {
         // What somebody waits for must be seen to end before later work does.
         let last_wanted = Some(dispatcher.timeline.wanted()).filter(|&wanted| !dispatcher.timeline.is_released(wanted));
         let wanted = next_wanted.into_iter().chain(last_wanted).min();
-        let run = || self.entries.iter().take(LONGEST_RUN).map_while(|entry| entry.as_launch(dispatcher));
-        let length = run()
-            .position(|(number, ..)| number <= self.refused_until || wanted.is_some_and(|wanted| wanted <= number))
-            .map_or_else(|| run().count(), |last| last + 1);
+        // Gathered only once, since a trace that starts meanwhile changes what a graph can hold.
+        let mut run = Vec::new();
+        for (number, serial, launch) in self.entries.iter().map_while(|entry| entry.as_launch(dispatcher)) {
+            run.push((number, serial, launch));
+            let is_wanted = wanted.is_some_and(|wanted| wanted <= number);
+            if is_wanted || number <= self.refused_until || run.len() == LONGEST_RUN {
+                break;
+            }
+        }
+        let length = run.len();
         if length > 1 {
-            run().take(length).for_each(|(number, serial, launch)| batch.push(number, serial, None, &launch));
+            run.into_iter().for_each(|(number, serial, launch)| batch.push(number, serial, None, &launch));
             if batch.flush_held(dispatcher, gate) {
                 self.entries.drain(1..length);
                 dispatcher.note_run(length);
