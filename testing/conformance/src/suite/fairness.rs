@@ -85,6 +85,14 @@ fn finish_all(busy: Vec<Busy>) -> Outcome<Vec<u32>> {
     busy.into_iter().map(Busy::finish).collect()
 }
 
+/// Busy tenants that have taken every turn, and another that has none.
+fn holders_and_one_more() -> Outcome<(Vec<Busy>, Busy)> {
+    let mut holders = Busy::start_all(tenants(turns() + 1)?)?;
+    let last = holders.remove(turns());
+    holders.iter().try_for_each(|holder| holder.add(1))?;
+    Ok((holders, last))
+}
+
 /// Runs `test` on each of `count` busy tenants that have no turn, and one launch held. Returns their counters.
 fn without_a_turn(count: usize, test: impl Fn(usize, &Busy) -> Outcome) -> Outcome<Vec<u32>> {
     let busy = Busy::start_all(tenants(turns() + count)?)?;
@@ -117,9 +125,7 @@ fn first_tenant() -> Outcome<Tenant> {
 
 /// Has a tenant that gets no turn hold a burst of each length, beside neighbours whose kernels run all the while.
 fn hold_bursts(lengths: impl Iterator<Item = u32> + Clone, before_the_end: impl FnOnce()) -> Outcome {
-    let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
-    let mut last = busy.remove(turns());
-    busy.iter().try_for_each(|busy| busy.add(1))?;
+    let (busy, mut last) = holders_and_one_more()?;
     for length in lengths.clone() {
         last.add(length)?;
         last = last.with_next_burst()?;
@@ -272,9 +278,8 @@ fn a_wait_for_held_work_does_not_cover_later_work() -> Outcome {
 }
 
 fn a_flood_of_held_launches_waits_for_room() -> Outcome {
-    let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
-    busy.iter().try_for_each(|busy| busy.add(1))?;
-    let flooded = busy.remove(turns());
+    let (busy, flooded) = holders_and_one_more()?;
+    flooded.add(1)?;
     let impatient = flooded.tenant.on(&flooded.tenant.stream.with_timeout(MOMENT));
     let mut queued = 1;
     let refusal = loop {
@@ -322,9 +327,7 @@ fn room_for_graphs_that_was_refused_is_made_at_the_next_turning_on() -> Outcome 
 fn launches_whose_graph_is_refused_stay_held() -> Outcome {
     let (_first, control) = (first_tenant()?, CudaControl::load());
     for refused in ["cuGraphInstantiateWithFlags", "cuGraphLaunch"] {
-        let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
-        let mut last = busy.remove(turns());
-        busy.iter().try_for_each(|busy| busy.add(1))?;
+        let (busy, mut last) = holders_and_one_more()?;
         control.fail_every_call(refused, OUT_OF_MEMORY);
         let (context, attempts_before) = (last.tenant.context.clone(), control.calls(refused));
         let next_hold = last.tenant.hold()?;
@@ -346,9 +349,7 @@ fn traces_that_start_and_stop_lose_no_held_launch() -> Outcome {
     const RUNS: u32 = 200;
     const RUN_LENGTH: u32 = 256;
     let file = tempfile::NamedTempFile::new()?;
-    let mut busy = Busy::start_all(tenants(turns() + 1)?)?;
-    let Busy { tenant, counter, hold, .. } = busy.remove(turns());
-    busy.iter().try_for_each(|busy| busy.add(1))?;
+    let (busy, Busy { tenant, counter, hold, .. }) = holders_and_one_more()?;
     hold.release();
     for run in 1..=RUNS {
         let hold = tenant.hold()?;
